@@ -1,0 +1,1 @@
+"""Sketch to summaries to an event file."""
