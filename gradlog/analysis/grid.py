@@ -1,0 +1,138 @@
+"""Lays the records of a run on a grid of steps by tensors, one grid for each kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlog.analysis.unpack import Layout, Listed, Unpacked
+from gradlog.record import Skip
+from gradlog.sketch import Floats, Ints
+
+# These leave room for another record of the same step to hold the tensor.
+_YIELDING_SKIPS = {"not_updated", "filtered", "empty"}
+_NOTHING = -1
+
+
+class _Placement(NamedTuple):
+    """Where one layout's tensors go."""
+
+    rows: Ints
+    columns: Ints
+    skip_columns: Ints
+    skip_numbers: Ints
+    yielding: NDArray[np.bool_]
+
+
+class Grid:
+    """For each step and tensor: the record that holds it, or why none does.
+
+    Its columns are all the tensors that any record lists, logged or not, in model order.
+    """
+
+    def __init__(self, records: Sequence[Unpacked], steps: Ints, kind: str) -> None:
+        """`records` are in the order they were written, so that the later one wins."""
+        self._records = records
+        self._places = np.searchsorted(steps, [r.notes.step for r in records]).tolist()
+        sources = {r.layout: r.notes for r in records}
+        models = list(dict.fromkeys(r.notes.model for r in records))
+        layouts = sorted(
+            sources, key=lambda one: (models.index(sources[one].model), sources[one].rank or 0)
+        )
+        lists = {layout: layout.kinds.get(kind, []) for layout in layouts}
+        self.names = _merged_order([e.name for e in entries] for entries in lists.values())
+        self.column = {name: column for column, name in enumerate(self.names)}
+        self.models = {e.name: sources[one].model for one in layouts for e in lists[one]}
+        self.described = {e.name: e for one in layouts for e in lists[one] if e.skip is None}
+        self.skips = list(dict.fromkeys(e.skip for one in layouts for e in lists[one] if e.skip))
+        numbers = {skip: number for number, skip in enumerate(self.skips)}
+        self._placements: dict[Layout, _Placement] = {
+            layout: self._placement(entries, numbers) for layout, entries in lists.items()
+        }
+
+        self.holder = np.full((len(steps), len(self.names)), _NOTHING, np.int32)
+        self.skip_number = np.full_like(self.holder, _NOTHING)
+        for number, (record, place) in enumerate(zip(records, self._places)):
+            placement = self._placements[record.layout]
+            self.holder[place, placement.columns] = number
+            self.holder[place, placement.skip_columns[~placement.yielding]] = _NOTHING
+            self.skip_number[place, placement.skip_columns] = placement.skip_numbers
+        self.logged: NDArray[np.bool_] = self.holder != _NOTHING
+        self.skip_number[self.logged] = _NOTHING
+        self.ever_logged = np.flatnonzero(self.logged.any(axis=0))
+
+    def _placement(self, entries: list[Listed], numbers: dict[Skip, int]) -> _Placement:
+        held = [(e.row, self.column[e.name]) for e in entries if e.skip is None]
+        skipped = [
+            (self.column[e.name], numbers[e.skip], e.skip.code in _YIELDING_SKIPS)
+            for e in entries
+            if e.skip is not None
+        ]
+        rows, columns = np.array(held, np.int64).reshape(-1, 2).T
+        skip_columns, skip_numbers, yielding = np.array(skipped, np.int64).reshape(-1, 3).T
+        return _Placement(rows, columns, skip_columns, skip_numbers, yielding.astype(bool))
+
+    def field(self, name: str) -> Floats:
+        """One field of the records' rows, NaN where no record holds the tensor."""
+        values = np.full(self.holder.shape, np.nan)
+        for record, place in zip(self._records, self._places):
+            placement = self._placements[record.layout]
+            values[place, placement.columns] = record.rows[name][placement.rows]
+        values[~self.logged] = np.nan
+        return values
+
+    def skipped_as(self, *codes: str) -> NDArray[np.bool_]:
+        numbers = [number for number, skip in enumerate(self.skips) if skip.code in codes]
+        return np.isin(self.skip_number, numbers)
+
+    def last_skips(self) -> dict[str, Skip]:
+        """The tensors left out of the last step that lists them."""
+        listed = self.logged | (self.skip_number != _NOTHING)
+        skips = {}
+        for column, name in enumerate(self.names):
+            number = self.skip_number[listed[:, column], column][-1]
+            if number != _NOTHING:
+                skips[name] = self.skips[number]
+        return skips
+
+    def octaves(self, place: int, column: int) -> tuple[int, NDArray[Any]]:
+        """The first octave of a logged tensor, and its counts from there."""
+        record = self._records[self.holder[place, column]]
+        placement = self._placements[record.layout]
+        row = int(placement.rows[placement.columns == column][-1])
+        return int(record.rows["first_octave"][row]), record.octaves(row)
+
+    def count_below(self, place: int, exponents: Floats) -> Floats:
+        """For each column, its non-zero magnitudes under 2**exponent, at one step."""
+        below = np.full(len(self.names), np.nan)
+        for number in np.unique(self.holder[place, self.logged[place]]).tolist():
+            record = self._records[number]
+            rows, columns = self._placements[record.layout][:2]
+            held = self.holder[place, columns] == number
+            rows, columns = rows[held], columns[held]
+            spans = record.rows["octaves"].astype(np.int64)
+            starts = (np.cumsum(spans) - spans)[rows]
+            octaves = (exponents[columns] - record.rows["first_octave"][rows]).clip(0, spans[rows])
+            running = np.concatenate([[0], np.cumsum(record.octave_counts, dtype=np.int64)])
+            below[columns] = running[starts + octaves.astype(np.int64)] - running[starts]
+        return below
+
+
+def _merged_order(orders: Iterable[list[str]]) -> list[str]:
+    """One order for all the names. A new name goes before the next one already known."""
+    merged: dict[str, None] = {}
+    for order in orders:
+        before: dict[str, list[str]] = {}
+        new: list[str] = []
+        for name in order:
+            if name not in merged:
+                new.append(name)
+            elif new:
+                before[name], new = new, []
+        if before:
+            merged = dict.fromkeys(n for known in merged for n in (*before.get(known, ()), known))
+        merged.update(dict.fromkeys(new))
+    return list(merged)

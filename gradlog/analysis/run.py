@@ -1,0 +1,202 @@
+"""The records of one run, as arrays of steps by tensors."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradlog.analysis.grid import Grid
+from gradlog.analysis.unpack import Notes, Unpacked
+from gradlog.notices import listed
+from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
+from gradlog.sketch import Floats, Ints
+
+if TYPE_CHECKING:
+    import pandas
+
+KINDS = (GRADIENT, WEIGHT, UPDATE, ACTIVATION)
+Field = Callable[[str], Floats]
+
+
+def _finite(field: Field) -> Floats:
+    return field("count") - field("nans") - field("infs")
+
+
+def _of_finite_values(formula: Callable[[Field], Floats]) -> Callable[[Field], Floats]:
+    return lambda field: np.where(_finite(field) > 0, formula(field), np.nan)
+
+
+FORMULAS: dict[str, Callable[[Field], Floats]] = {
+    "count": lambda field: field("count"),
+    "zeros": lambda field: field("zeros"),
+    "nans": lambda field: field("nans"),
+    "infs": lambda field: field("infs"),
+    "min": _of_finite_values(lambda field: field("min")),
+    "max": _of_finite_values(lambda field: field("max")),
+    "mean": lambda field: field("sum") / _finite(field),
+    "norm": _of_finite_values(lambda field: np.sqrt(field("sum_squares"))),
+    "rms": lambda field: np.sqrt(field("sum_squares") / _finite(field)),
+    "absmax": _of_finite_values(lambda field: np.maximum(abs(field("min")), abs(field("max")))),
+    "zero_share": lambda field: field("zeros") / field("count"),
+}
+METRICS = (*FORMULAS, "update_ratio")
+
+# Shared, so that a run whose files were replaced never repeats a revision.
+_revisions = itertools.count(1)
+
+
+class Run:
+    """One directory's records. `revision` grows whenever they change."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.revision = 0
+        self._records: list[Unpacked] = []
+        self._grids: dict[str, Grid] = {}
+        self._steps: Ints | None = None
+
+    def add(self, record: Unpacked) -> None:
+        self._records.append(record)
+        self._changed()
+
+    def clear(self) -> None:
+        self._records = []
+        self._changed()
+
+    def _changed(self) -> None:
+        self._grids, self._steps = {}, None
+        self.revision = next(_revisions)
+
+    def _in_time_order(self) -> list[Unpacked]:
+        return sorted(self._records, key=lambda record: record.notes.wall_time)
+
+    def grid(self, kind: str = GRADIENT) -> Grid:
+        if kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}; got {kind!r}")
+        if kind not in self._grids:
+            self._grids[kind] = Grid(self._in_time_order(), self.steps, kind)
+        return self._grids[kind]
+
+    @property
+    def steps(self) -> Ints:
+        """The logged steps, ascending."""
+        if self._steps is None:
+            self._steps = np.unique(np.array([r.notes.step for r in self._records], np.int64))
+            self._steps.flags.writeable = False
+        return self._steps
+
+    @property
+    def names(self) -> list[str]:
+        """The tensors whose gradient was logged at least once, in model order."""
+        return self.names_of(GRADIENT)
+
+    def names_of(self, kind: str) -> list[str]:
+        grid = self.grid(kind)
+        return [grid.names[column] for column in grid.ever_logged]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.shapes_of(GRADIENT)
+
+    def shapes_of(self, kind: str) -> dict[str, tuple[int, ...]]:
+        return {name: self.grid(kind).described[name].shape for name in self.names_of(kind)}
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return self.dtypes_of(GRADIENT)
+
+    def dtypes_of(self, kind: str) -> dict[str, str]:
+        return {name: self.grid(kind).described[name].dtype for name in self.names_of(kind)}
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """Why each parameter or layer was left out of the last step that lists it."""
+        layers = self.skipped_of(ACTIVATION)
+        parameters = self.skipped_of(GRADIENT)
+        return parameters | {name: why for name, why in layers.items() if name not in parameters}
+
+    def skipped_of(self, kind: str) -> dict[str, str]:
+        return {name: skip.reason for name, skip in self.grid(kind).last_skips().items()}
+
+    @property
+    def notes(self) -> list[Notes]:
+        """What each record says of its step, by step. Replaced records are left out."""
+        records = self._in_time_order()
+        standing = set({r.notes[:1] + r.notes[2:4]: n for n, r in enumerate(records)}.values())
+        grid = self.grid()
+        standing.update(np.unique(grid.holder[grid.logged]).tolist())
+        return sorted((records[number].notes for number in standing), key=lambda one: one[:2])
+
+    def stat(self, metric: str, kind: str = GRADIENT) -> Floats:
+        """An array of `steps` by `names_of(kind)`, NaN where there is no value."""
+        if metric == "update_ratio":
+            names = self.names_of(kind)
+            weights = self._norms_of(WEIGHT, names)
+            return self._norms_of(UPDATE, names) / np.where(weights > 0, weights, np.nan)
+        if metric not in FORMULAS:
+            raise ValueError(f"metric must be one of {', '.join(METRICS)}; got {metric!r}")
+        grid = self.grid(kind)
+        with np.errstate(all="ignore"):
+            return FORMULAS[metric](grid.field)[:, grid.ever_logged]
+
+    def _norms_of(self, kind: str, names: list[str]) -> Floats:
+        column = {name: column for column, name in enumerate(self.names_of(kind))}
+        norms = np.column_stack([self.stat("norm", kind), np.full(len(self.steps), np.nan)])
+        return norms[:, [column.get(name, -1) for name in names]]
+
+    @property
+    def global_norm(self) -> Floats:
+        """The norm of all finite gradient values at each step, NaN where there are none."""
+        return joint_norm(self.stat("norm"))
+
+    def octaves(self, name: str, kind: str = GRADIENT) -> tuple[Ints, Ints]:
+        """Exponents k, and for each step the count of magnitudes in [2**k, 2**(k + 1))."""
+        grid = self.grid(kind)
+        if name not in grid.column:
+            raise KeyError(f"no {kind} named {name!r}; there are {listed(self.names_of(kind))}")
+        column = grid.column[name]
+        places = np.flatnonzero(grid.logged[:, column]).tolist()
+        found = [(place, *grid.octaves(place, column)) for place in places]
+        found = [(place, first, counts) for place, first, counts in found if len(counts)]
+        low = min((first for _, first, _ in found), default=0)
+        high = max((first + len(counts) for _, first, counts in found), default=0)
+        table = np.zeros((len(self.steps), high - low), np.int64)
+        for place, first, counts in found:
+            table[place, first - low : first - low + len(counts)] = counts
+        return np.arange(low, high), table
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each logged step of each tensor, with a column for each metric."""
+        import pandas
+
+        frames = []
+        for kind in [kind for kind in KINDS if self.names_of(kind)] or [GRADIENT]:
+            grid = self.grid(kind)
+            places, columns = np.nonzero(grid.logged[:, grid.ever_logged])
+            table: dict[str, Any] = {
+                "run": self.name,
+                "step": self.steps[places],
+                "kind": kind,
+                "name": np.array(self.names_of(kind), object)[columns],
+            }
+            table |= {metric: self.stat(metric, kind)[places, columns] for metric in METRICS}
+            frames.append(pandas.DataFrame(table))
+        counts = dict.fromkeys(["count", "zeros", "nans", "infs"], np.int64)
+        return pandas.concat(frames, ignore_index=True).astype(counts)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r}: {len(self.steps)} steps, {len(self.names)} tensors>"
+
+    def _repr_html_(self) -> str:
+        return str(importlib.import_module("gradlog.dashboard.page").inline(self))
+
+
+def joint_norm(norms: Floats) -> Floats:
+    """The norm of each row of norms, NaN where the whole row is."""
+    missing = np.isnan(norms)
+    joint = np.hypot.reduce(np.where(missing, 0.0, norms), axis=1, initial=0.0)
+    return np.where(missing.all(axis=1), np.nan, joint)
