@@ -184,7 +184,9 @@ def _count(slots: Array, length: int, tables: Array, upcoming: int, item_bytes: 
 
 
 @_compiled()
-def sketch_spans(spans: Array, buckets: Array, counts: Array, tallies: Array, moments: Array) -> int:
+def sketch_spans(
+    spans: Array, buckets: Array, counts: Array, tallies: Array, moments: Array
+) -> int:
     """Fills the arguments of `sketch.from_occupied`. Returns how many buckets it wrote."""
     tables = np.zeros(LANES * STRIDE, np.uint32)
     slots = np.empty(BLOCK, np.uint16)
@@ -242,11 +244,30 @@ def bin_spans(spans: Array, ranges: Array, counts: Array) -> None:
                 place = place if place < bins - 1.0 else bins - 1.0
                 place = place if place > 0.0 else 0.0
                 places[i] = int32(place if abs(value) < np.inf else bins)
+            if form == FLOAT64:
+                _settle(values, places, low, width, bins)
             for i in range(size):
                 tables[i & 3, places[i]] += uint32(1)
         for index in range(bins):
             counts[row, index] = tables[:, index].sum()
         tables[:] = 0
+
+
+@_compiled()
+def _settle(values: Array, places: Array, low: float, width: float, bins: int) -> None:
+    """Searches for the bin of each float64 that rounding or overflow has misplaced."""
+    for i in range(len(values)):
+        value, place = values[i], int64(places[i])
+        if place == bins or place * width + low <= value < (place + 1) * width + low:
+            continue
+        first, last = 0, bins - 1
+        while first < last:
+            middle = (first + last + 1) // 2
+            if value >= middle * width + low:
+                first = middle
+            else:
+                last = middle - 1
+        places[i] = first
 
 
 @_compiled()

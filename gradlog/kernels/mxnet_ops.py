@@ -1,0 +1,99 @@
+"""The sketch from MXNet's own operators, for any context.
+
+Every step is an operator on the engine's queue. The engine therefore finishes reading an array
+before a later write to it, and the calling thread never waits. MXNet cannot reinterpret a float's
+bits, so buckets are worked out in float64, which holds each float32 with room to spare.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import mxnet as mx
+from mxnet import nd
+
+from gradlog.kernels import Pending
+from gradlog.kernels.mxnet_arrays import Array, Group, dtype_name, size_of
+from gradlog.kernels.rows import MAX_NARROW_COUNT, from_rows
+from gradlog.sketch import FIRST_POSITIVE, SLOTS, ZERO_SLOT
+
+CHUNK = 1 << 18
+# Far above the rounding of a float64 log or power, and far below the spacing of float32 values.
+NUDGE = 1e-9
+IN_LAST_BUCKET = 3.4e38
+
+
+def sketch(groups: Sequence[Group], bins: int | None) -> Pending:
+    largest = max(sum(map(size_of, group)) for group in groups)
+    scratch = nd.empty(min(CHUNK, largest), groups[0][0].context, "float64")
+    count_type = "int32" if largest <= MAX_NARROW_COUNT else "int64"
+    rows = [_row(group, bins, scratch, count_type) for group in groups]
+    counts, moments = (nd.stack(*column).copyto(mx.cpu()) for column in zip(*rows))
+    return lambda: from_rows(counts.asnumpy(), moments.asnumpy())
+
+
+def _row(group: Group, bins: int | None, scratch: Array, count_type: str) -> tuple[Array, Array]:
+    counts, low, high, total, squares = _reduce(next(chunks := _chunks(group, scratch)))
+    for chunk in chunks:
+        more = _reduce(chunk)
+        low, high = nd.minimum(low, more[1]), nd.maximum(high, more[2])
+        counts, total, squares = counts + more[0], total + more[3], squares + more[4]
+    if bins is not None:
+        counts = nd.concat(counts, _bin_counts(group, scratch, low, high, bins), dim=0)
+    return nd.cast(counts, count_type), nd.concat(low, high, total, squares, dim=0)
+
+
+def _chunks(group: Group, scratch: Array) -> Iterator[Array]:
+    """Chunks as float64. Sharing one buffer stops the engine from widening them all at once."""
+    for array in group:
+        size = size_of(array)
+        flat = array.reshape(size)
+        for start in range(0, size, CHUNK):
+            chunk = flat[start : start + CHUNK]
+            if dtype_name(array) == "bfloat16":
+                chunk = nd.amp_cast(chunk, dtype="float32")
+            yield nd.cast(chunk, "float64", out=scratch[: min(CHUNK, size - start)])
+
+
+def _reduce(values: Array) -> tuple[Array, Array, Array, Array, Array]:
+    """A chunk's counts, and the min, max, sum and sum of squares of its finite values."""
+    finite = (values - values) == 0
+    clean = nd.where(finite, values, finite)
+    rounded = nd.cast(nd.minimum(nd.abs(clean), IN_LAST_BUCKET), "float32")
+    magnitudes = nd.cast(rounded, "float64")
+    octaves = nd.maximum(nd.floor(nd.log2(magnitudes) + NUDGE), -126)
+    eighths = nd.floor(magnitudes * nd.power(2, 3 - octaves) + NUDGE)
+    from_middle = nd.sign(clean) * (octaves * 8 + eighths + (126 * 8 + 0.5))
+    middle = FIRST_POSITIVE - 0.5
+    # A zero goes to the last slot, NaN to the one before, and inf to the one before that.
+    special = (clean == 0) * (ZERO_SLOT - middle) + finite * 2 - (values == values)
+    counts = _count(from_middle + special + (middle - 1), SLOTS)
+    left_out = nd.reciprocal(finite) - 1  # inf, or 0 for a finite value
+    moments = (
+        nd.min(clean + left_out),
+        nd.max(clean - left_out),
+        nd.sum(clean),
+        nd.sum(clean * clean),
+    )
+    return counts, *(moment.reshape(1) for moment in moments)
+
+
+def _bin_counts(group: Group, scratch: Array, low: Array, high: Array, bins: int) -> Array:
+    width = (high - low) / bins
+    width = nd.where((width - width) == 0, width, high / bins - low / bins)
+    # Arithmetic finds a float32's bin or the one before. Float64 values need a search, since
+    # their edges may be closer together than rounding can tell.
+    search = dtype_name(group[0]) == "float64"
+    steps = [1 << bit for bit in reversed(range(bins.bit_length()))] if search else [1]
+    counts = 0
+    for values in _chunks(group, scratch):
+        places = values - values if search else nd.floor((values - low) / width - 0.5)
+        for step in steps:
+            places = places + (values >= (places + step) * width + low) * step
+        counts = counts + _count(nd.minimum(places, bins - 1) + (values - values), bins)
+    return counts
+
+
+def _count(places: Array, length: int) -> Array:
+    """How often each whole number below `length` occurs. NaN is left out."""
+    return nd.histogram(places, bins=length, range=(-0.5, length - 0.5))[0]

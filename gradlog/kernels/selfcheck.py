@@ -1,0 +1,63 @@
+"""A small hard input, and what any kernel must make of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlog.sketch import (
+    FIRST_POSITIVE,
+    INF_SLOT,
+    NAN_SLOT,
+    SLOTS,
+    UPPER_EDGES,
+    ZERO_SLOT,
+    Sketch,
+    bin_edges,
+)
+
+BINS = 8
+
+
+class Disagreement(Exception):
+    """A kernel's sketch is not the reference's."""
+
+
+def hard_inputs() -> list[NDArray[np.float32]]:
+    """No subnormals, which a device or a process may be set to flush to zero."""
+    wave = np.sin(np.arange(20_011.0)) ** 9 + np.cos(np.arange(20_011.0)) / 64
+    wave[::3] = 0.0
+    wave[-9:] = [np.nan, np.inf, -np.inf, -0.0, 1.125, -1.125, 1.0, -2.0, 6.0]
+    cases = [wave, [1e25, -3e25, 2.2e25], [1e-25, -3e-25, 2.2e-25], [0.3] * 5000, [np.nan]]
+    return [np.array(case, np.float32) for case in cases]
+
+
+def compare(sketches: Sequence[Sketch], inputs: Sequence[NDArray[np.float32]]) -> None:
+    for sketch, narrow in zip(sketches, inputs, strict=True):
+        values = narrow.astype(np.float64)
+        finite = values[np.isfinite(values)]
+        low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)
+        inner_edges = bin_edges(low, high, BINS)[1:-1] if finite.size else np.empty(0)
+        bins = np.bincount(np.searchsorted(inner_edges, finite, side="right"), minlength=BINS)
+        agreed = {
+            "counts": np.array_equal(sketch.table(), _table(values)),
+            "range": (sketch.min, sketch.max) == (low, high),
+            "sum": abs(sketch.sum - finite.sum()) <= 1e-5 * np.abs(finite).sum(),
+            "norm": math.isclose(sketch.sum_squares, np.square(finite).sum(), rel_tol=1e-5),
+            "bins": sketch.bins is not None and np.array_equal(sketch.bins, bins),
+        }
+        if wrong := [part for part, same in agreed.items() if not same]:
+            raise Disagreement(f"wrong {', '.join(wrong)} for {values.size} test values")
+
+
+def _table(values: NDArray[np.float64]) -> NDArray[np.intp]:
+    outward = np.searchsorted(UPPER_EDGES[FIRST_POSITIVE:], np.abs(values), side="right")
+    slots = np.select(
+        [np.isnan(values), np.isinf(values), values == 0, values > 0],
+        [NAN_SLOT, INF_SLOT, ZERO_SLOT, FIRST_POSITIVE + outward],
+        FIRST_POSITIVE - 1 - outward,
+    )
+    return np.bincount(slots, minlength=SLOTS)

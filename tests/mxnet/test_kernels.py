@@ -1,0 +1,161 @@
+import os
+import resource
+import subprocess
+import sys
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+from gradlog.kernels import mxnet_choice, mxnet_dispatch, mxnet_numba, mxnet_ops
+from gradlog.notices import GradlogWarning
+from tests.support.kernel_suite import DTYPES, KernelSuite, check
+from tests.support.oracle import assert_sketch
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+
+class MXNetKernel:
+    sketch = staticmethod(mxnet_dispatch.sketch)
+
+    def __init__(self, context):
+        self.context = context
+
+    def array(self, values, dtype):
+        with mx.np_shape(True), np.errstate(over="ignore", invalid="ignore"):
+            if dtype != "bfloat16":
+                return mx.nd.array(np.asarray(values).astype(dtype), self.context, dtype)
+            bits = np.asarray(values, np.float32).view(np.uint32) >> 16
+            array = mx.nd.empty(bits.shape, mx.cpu(), BFLOAT16)  # MXNet has it on CPU only
+            array._sync_copyfrom(bits.astype(np.uint16).view(BFLOAT16))
+            return array
+
+    def values(self, array):
+        with mx.np_shape(True), np.errstate(invalid="ignore"):
+            values = array.asnumpy()
+            if values.dtype == BFLOAT16:
+                values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            return values.astype(np.float64)
+
+    def overwrite(self, array):
+        array[:] = 7
+
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not mx.context.num_gpus(), reason="no GPU")]
+
+
+@pytest.fixture(params=["numba", "ops", pytest.param("gpu", marks=NEEDS_GPU)])
+def kernel(request, monkeypatch):
+    name, context = ("ops", mx.gpu()) if request.param == "gpu" else (request.param, mx.cpu())
+    monkeypatch.setenv("GRADLOG_KERNEL", name)
+    assert mxnet_choice.choice_for(context).name == name
+    return MXNetKernel(context)
+
+
+class TestMXNetKernels(KernelSuite):
+    @pytest.mark.parametrize("stype", ["row_sparse", "csr"])
+    def test_sparse_arrays_count_the_zeros_they_leave_out(self, kernel, stype):
+        some = np.zeros((100, 8))
+        some[[1, 7]] = np.arange(1, 17).reshape(2, 8)
+        cases = [some, -some, np.zeros((3, 2)), np.ones((3, 2))]
+        check(kernel, [kernel.array(case, "float32").tostype(stype) for case in cases], 5)
+
+    def test_a_sparse_array_is_never_made_dense(self, kernel):
+        rows = (np.ones((1, 1000), np.float32), [5])
+        array = mx.nd.sparse.row_sparse_array(rows, (10**6, 1000), kernel.context)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        (sketch,) = kernel.sketch([array])()
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 * peak
+        assert (sketch.count, sketch.zeros, sketch.sum) == (10**9, 10**9 - 1000, 1000)
+
+    def test_an_array_in_a_padded_mkldnn_layout_is_read_as_its_values(self, kernel):
+        rng = np.random.default_rng(0)
+        image, weight = (
+            kernel.array(rng.standard_normal(shape), "float32")
+            for shape in [(2, 19, 9, 9), (21, 19, 3, 3)]
+        )
+        first, second = (
+            mx.nd.Convolution(image, weight, kernel=(3, 3), num_filter=21, no_bias=True)
+            for _ in range(2)
+        )
+        assert_sketch(kernel.sketch([first], 4)()[0], second.asnumpy(), 4)
+
+    def test_a_slice_is_read_from_its_own_start(self, kernel):
+        check(kernel, [kernel.array(np.arange(60).reshape(6, 10), "float32")[2:5]], 3)
+
+    def test_integers_are_read_as_numbers(self, kernel):
+        check(kernel, [kernel.array([0, 1, 100], dtype) for dtype in ("int32", "uint8")], 3)
+
+    @pytest.mark.parametrize("numpy_mode", [False, True])
+    def test_numpy_arrays_of_any_shape_are_read_in_either_mode(self, kernel, numpy_mode):
+        with mx.np_shape(True):
+            cases = [2.5, [], [[1, -2]]]
+            arrays = [mx.np.array(case, ctx=kernel.context) for case in cases]
+        with mx.np_shape(numpy_mode), mx.util.np_array(numpy_mode):
+            sketches = kernel.sketch(arrays, 2)()
+            assert mx.is_np_shape() == numpy_mode
+        for sketch, case in zip(sketches, cases):
+            assert_sketch(sketch, case, 2)
+
+    def test_a_recording_is_not_disturbed(self, kernel):
+        weight = kernel.array([1, 2], "float32")
+        weight.attach_grad()
+        with mx.autograd.record():
+            hidden = weight * weight
+            check(kernel, [weight, hidden, weight.grad], 2)
+            assert mx.autograd.is_recording() and mx.autograd.is_training()
+            loss = hidden.sum()
+        loss.backward()
+        assert weight.grad.asnumpy().tolist() == [2, 4]
+
+    def test_arrays_in_several_contexts_come_back_in_order(self, kernel):
+        contexts = [kernel.context, mx.cpu(1), kernel.context, mx.cpu_pinned()]
+        check(kernel, [mx.nd.array([i, -1], context) for i, context in enumerate(contexts)])
+
+
+def test_the_operator_kernel_never_waits_for_an_array(monkeypatch):
+    monkeypatch.setenv("GRADLOG_KERNEL", "ops")
+    mxnet_choice.choice_for(mx.cpu())
+    with monkeypatch.context() as patch:
+        for waiting in ("asnumpy", "wait_to_read"):
+            patch.delattr(mx.nd.NDArray, waiting)
+        pending = mxnet_dispatch.sketch([mx.nd.ones(5), mx.nd.ones((2, 2))], 3)
+    assert [sketch.sum for sketch in pending()] == [5, 4]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_known_finite_finds_one_bad_value(dtype, monkeypatch):
+    monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
+    make = MXNetKernel(mx.cpu()).array
+    good = [make(np.ones(3000), dtype), make([], dtype)]
+    assert mxnet_dispatch.known_finite(good)
+    for bad in (np.nan, -np.inf):
+        assert not mxnet_dispatch.known_finite([*good, make([1] * 2000 + [bad], dtype)])
+
+
+def test_the_address_is_the_arrays_own_memory():
+    array = mx.nd.zeros((4, 2))
+    assert mxnet_numba.address_of(array[1]) == mxnet_numba.address_of(array) + 8
+
+
+@pytest.mark.parametrize(("most", "expected"), [("8", "3"), ("2", "2")])
+def test_the_thread_count_is_mxnets(most, expected):
+    code = "from gradlog.kernels import mxnet_numba; print(mxnet_numba.thread_count())"
+    env = {**os.environ, "OMP_NUM_THREADS": "3", "MXNET_OMP_MAX_THREADS": most}
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert output.strip() == expected
+
+
+def test_a_wrong_kernel_is_replaced_with_one_warning(monkeypatch, request):
+    monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
+    mxnet_choice._choice.cache_clear()
+    request.addfinalizer(mxnet_choice._choice.cache_clear)
+    monkeypatch.setattr(
+        mxnet_numba,
+        "sketch",
+        lambda groups, bins: mxnet_ops.sketch([(-array,) for (array,) in groups], bins),
+    )
+    with pytest.warns(GradlogWarning, match="numba kernel failed its self-check") as caught:
+        for _ in range(2):
+            assert_sketch(mxnet_dispatch.sketch([mx.nd.array([1, 2])])()[0], [1, 2])
+    assert [warning.category for warning in caught].count(GradlogWarning) == 1
