@@ -105,7 +105,7 @@ class Grid:
         row = int(placement.rows[placement.columns == column][-1])
         return int(record.rows["first_octave"][row]), record.octaves(row)
 
-    def count_below(self, place: int, exponents: Floats) -> Floats:
+    def count_below(self, place: int, exponent: float) -> Floats:
         """For each column, its non-zero magnitudes under 2**exponent, at one step."""
         below = np.full(len(self.names), np.nan)
         for number in np.unique(self.holder[place, self.logged[place]]).tolist():
@@ -115,7 +115,7 @@ class Grid:
             rows, columns = rows[held], columns[held]
             spans = record.rows["octaves"].astype(np.int64)
             starts = (np.cumsum(spans) - spans)[rows]
-            octaves = (exponents[columns] - record.rows["first_octave"][rows]).clip(0, spans[rows])
+            octaves = (exponent - record.rows["first_octave"][rows]).clip(0, spans[rows])
             running = np.concatenate([[0], np.cumsum(record.octave_counts, dtype=np.int64)])
             below[columns] = running[starts + octaves.astype(np.int64)] - running[starts]
         return below

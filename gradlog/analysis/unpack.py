@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
+import math
 import struct
 import zlib
 from dataclasses import dataclass
@@ -88,7 +90,7 @@ def _unpack(record: PackedRecord) -> Unpacked:
     if ends[-1] != len(record.content):
         raise ValueError("its sections do not add up to its size")
     notes, packed_layout, packed_rows, packed_counts = (
-        bytes(record.content[start:end]) for start, end in zip(ends, ends[1:])
+        bytes(record.content[start:end]) for start, end in itertools.pairwise(ends)
     )
     layout = _layout(packed_layout)
     rows = np.frombuffer(packed_rows, ROW)
@@ -103,6 +105,8 @@ def _unpack(record: PackedRecord) -> Unpacked:
 
 
 def _notes(record: PackedRecord, notes: dict[str, Any]) -> Notes:
+    if not 0 < notes["loss_scale"] < math.inf:
+        notes["loss_scale"] = 1.0  # a scaler that has collapsed; the rows still say what it did
     return Notes(
         record.step,
         record.wall_time,

@@ -1,0 +1,114 @@
+"""Layers whose units are off, so that their gradient is exactly zero."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted
+from gradlog.analysis.rules.history import History, Mask
+from gradlog.analysis.rules.series import final_streak, highest, lasts, median
+from gradlog.analysis.run import joint_norm
+from gradlog.record import WEIGHT
+
+BY_CHANCE = 1e-3  # how likely the final zeros may be, given how often the tensor was zero before
+MOSTLY_OFF = 0.85  # the share of a layer's units, read from the zeros in its bias's gradient
+FEWEST_UNITS = 8
+CONVERGING = 5  # the fall in norm after which a wholly flat loss is taken for convergence
+
+_ADVICE = (
+    "Check this layer's bias and initialisation and lower the learning rate, or use LeakyReLU or "
+    "GELU, which pass a gradient for negative inputs."
+)
+_FLAT_ADVICE = (
+    "Unless the loss has reached zero, look for a ReLU or clamp on the output, dead units in a "
+    "model without biases, a loss multiplied by zero, or float16 without a loss scaler."
+)
+
+
+def dead(history: History, explained: Mask) -> list[Finding]:
+    """`explained` marks the tensors whose zeros another finding accounts for."""
+    return _wholly_off(history, explained) or _mostly_off(history, explained)
+
+
+def _wholly_off(history: History, explained: Mask) -> list[Finding]:
+    zero = history.nonzero == 0
+    streak = final_streak(zero, history.logged)
+    # Dropped layers and unused experts are zero now and then. Zeros at the start do not count.
+    awake = np.logical_or.accumulate(history.logged & ~zero, axis=0) & history.logged & ~streak
+    often = (zero & awake).sum(axis=0) / np.maximum(awake.sum(axis=0), 1)
+    off = (often ** streak.sum(axis=0) < BY_CHANCE) & ~explained
+    lasting = off & lasts(streak, history.steps)
+    if (lasting & history.is_matrix).any():
+        off = lasting
+    elif len(history.steps) < 3:
+        return []
+
+    onsets = streak.argmax(axis=0)
+    causes: list[tuple[int, Mask, Mask]] = []
+    for place in np.unique(onsets[off]).tolist():
+        group = off & (onsets == place)
+        near = np.isin(history.layers, history.layers[group][:, None] + [-1, 0, 1])
+        earlier = next((affected for _, _, affected in causes if (affected & near).any()), None)
+        if earlier is None:
+            causes.append((place, group, group.copy()))
+        else:
+            earlier |= group
+    return [
+        _finding(history, place, group, affected, bool((lasting & affected).any()))
+        for place, group, affected in causes
+        if (affected & history.is_matrix).any()
+    ]
+
+
+def _finding(history: History, place: int, group: Mask, affected: Mask, lasting: bool) -> Finding:
+    tensors = history.named(affected)
+    zero_steps = int(history.logged[place:, group].any(axis=1).sum())
+    since = f"in the last {counted(zero_steps, 'logged step')}" if place else "at every logged step"
+    severity = WARNING if lasting else NOTE
+    if highest(history.nonzero[place:].ravel()) == 0:
+        message, advice = f"Every gradient is exactly zero {since}.", _FLAT_ADVICE
+        before = joint_norm(history.norm[:place])
+        if place and (before[1:] * CONVERGING <= before[0]).any():
+            severity = NOTE
+    else:
+        message = f"No gradient passes this layer: {counted(len(tensors), 'tensor')} had only "
+        message, advice = f"{message}zeros {since}.", _ADVICE
+    evidence = {"zero_share": 1.0, "zero_steps": zero_steps}
+    name = _layer_that_is_off(history, group, place)
+    return history.finding("dead", severity, place, tensors, message, advice, evidence, name)
+
+
+def _layer_that_is_off(history: History, zero: Mask, place: int) -> str:
+    """Units that are off zero all before them, and the next layer's weight but not its bias."""
+    biases = np.flatnonzero(zero & history.is_bias)
+    weights = history.of_kind(WEIGHT)
+    means = dict(zip(weights.names, weights.mean[place]))
+    bias_means = np.array([means.get(history.names[column], np.nan) for column in biases])
+    if (bias_means <= -1).any():
+        layer = history.layers[biases[np.nanargmin(bias_means)]]
+    elif len(biases):
+        layer = history.layers[biases[-1]]
+    else:
+        layer = np.unique(history.layers[zero])[-2:][0]
+    return history.named(zero & (history.layers == layer))[0]
+
+
+def _mostly_off(history: History, explained: Mask) -> list[Finding]:
+    shares = history.zero_share
+    counts = history.logged & (highest(history.nonzero, axis=1) > 0)[:, None]
+    streak = final_streak(shares >= MOSTLY_OFF, counts)
+    off = history.is_bias & lasts(streak, history.steps) & ~explained
+    off &= highest(history.count) >= FEWEST_UNITS
+    off &= (streak & (shares < 1)).any(axis=0)
+    off &= history.layers != history.layers[-1]  # an output's zeros come from the loss
+    if not off.any():
+        return []
+    typical = median(np.where(streak, shares, np.nan))
+    column = int(np.where(off, typical, 0).argmax())
+    units = int(highest(history.count)[column])
+    in_layers = np.isin(history.layers, history.layers[off]) & history.logged.any(axis=0)
+    name = history.named(in_layers & (history.layers == history.layers[column]))[0]
+    message = f"{typical[column]:.0%} of this layer's {units:,} units get no gradient."
+    evidence = {"zero_share": typical[column], "units": units}
+    place, tensors = int(streak[:, column].argmax()), history.named(in_layers)
+    return [history.finding("dead", WARNING, place, tensors, message, _ADVICE, evidence, name)]

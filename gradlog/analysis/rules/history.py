@@ -1,0 +1,179 @@
+"""One model's part of a run, in the form that the rules read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlog.analysis.rules.finding import Finding
+from gradlog.analysis.run import Run
+from gradlog.record import GRADIENT
+from gradlog.sketch import Floats, Ints
+
+Mask = NDArray[np.bool_]
+
+_SHARD = re.compile(r"/shard_rank\d+$")
+_BIAS = re.compile(r"(bias|beta)[^./]*$")
+
+
+class History:
+    """Arrays of steps by tensors, with shards joined and NaN where a tensor was not logged."""
+
+    def __init__(self, run: Run, model: str | None, places: Ints, kind: str = GRADIENT) -> None:
+        self._run, self._model, self._places = run, model, places
+        self._grid = grid = run.grid(kind)
+        self.steps: Ints = run.steps[places]
+        parts: dict[str, list[int]] = {}
+        for column, name in enumerate(grid.names):
+            if grid.models[name] == model:
+                parts.setdefault(_SHARD.sub("", name), []).append(column)
+        self.names = list(parts)
+        self._columns = [column for columns in parts.values() for column in columns]
+        self._starts = np.cumsum([0, *map(len, parts.values())])[:-1]
+        described = {_SHARD.sub("", name): entry for name, entry in grid.described.items()}
+        self.shapes = [described[name].shape if name in described else () for name in parts]
+        self.dtypes = [described[name].dtype if name in described else "" for name in parts]
+
+    def of_kind(self, kind: str) -> History:
+        return History(self._run, self._model, self._places, kind)
+
+    def at(self, kept: Mask) -> History:
+        """The gradients of the chosen steps."""
+        return self if kept.all() else History(self._run, self._model, self._places[kept])
+
+    def _joined(self, values: NDArray[np.generic], join: np.ufunc) -> NDArray[np.generic]:
+        if len(self._columns) == len(self.names):
+            return values
+        return join.reduceat(values, self._starts, axis=1)
+
+    def _any(self, mask: Mask) -> Mask:
+        chosen = mask[np.ix_(self._places, self._columns)]
+        return self._joined(chosen, np.logical_or).astype(bool)
+
+    def _sum(self, values: Floats) -> Floats:
+        """Adds up the shards. `values` has this history's steps and the grid's columns."""
+        values = values[:, self._columns]
+        values[np.isnan(values)] = 0.0
+        return np.where(self.logged, self._joined(values, np.add), np.nan)
+
+    def _field(self, name: str) -> Floats:
+        return self._sum(self._grid.field(name)[self._places])
+
+    @cached_property
+    def logged(self) -> Mask:
+        return self._any(self._grid.logged)
+
+    def skipped_as(self, *codes: str) -> Mask:
+        return self._any(self._grid.skipped_as(*codes)) & ~self.logged
+
+    @cached_property
+    def count(self) -> Floats:
+        return self._field("count")
+
+    @cached_property
+    def nonzero(self) -> Floats:
+        return self.count - self._field("zeros")
+
+    @property
+    def zero_share(self) -> Floats:
+        return 1 - self.nonzero / self.count
+
+    @property
+    def nans(self) -> Floats:
+        return self._field("nans")
+
+    @property
+    def infs(self) -> Floats:
+        return self._field("infs")
+
+    @cached_property
+    def nonfinite(self) -> Mask:
+        return self.nans + self.infs > 0
+
+    @property
+    def mean(self) -> Floats:
+        return self._field("sum") / self.count
+
+    @cached_property
+    def norm(self) -> Floats:
+        return np.sqrt(self._field("sum_squares"))
+
+    @cached_property
+    def size(self) -> Floats:
+        """The RMS of the non-zero values, so that an embedding's unused rows do not dilute it."""
+        return np.where(self.norm > 0, self.norm / np.sqrt(self.nonzero), np.nan)
+
+    def count_below(self, exponents: Floats | float) -> Floats:
+        """The non-zero magnitudes under 2**exponent, with one exponent or one for each step."""
+        pairs = zip(self._places, np.broadcast_to(exponents, len(self._places)))
+        below = [self._grid.count_below(place, exponent) for place, exponent in pairs]
+        return self._sum(np.reshape(below, (len(self._places), len(self._grid.names))))
+
+    @cached_property
+    def loss_scale(self) -> Floats:
+        scales = {n.step: n.loss_scale for n in self._run.notes if n.model == self._model}
+        return np.array([scales.get(step, 1.0) for step in self.steps.tolist()])
+
+    @cached_property
+    def origins(self) -> dict[int, list[str]]:
+        """By step, where the guard saw non-finite values begin."""
+        origins: dict[int, list[str]] = {}
+        for notes in self._run.notes:
+            if notes.model == self._model and notes.origin:
+                origins.setdefault(notes.step, []).extend(_SHARD.sub("", n) for n in notes.origin)
+        return origins
+
+    @cached_property
+    def is_bias(self) -> Mask:
+        return np.array([bool(_BIAS.search(name)) for name in self.names], bool)
+
+    @cached_property
+    def is_matrix(self) -> Mask:
+        """Weights with two or more axes.
+
+        The rules on size judge only these. A bias before a normalisation, or on attention keys,
+        has a gradient that is zero by construction and shows as rounding noise.
+        """
+        matrices = np.array([len(shape) > 1 for shape in self.shapes], bool) & ~self.is_bias
+        return matrices if matrices.any() else ~self.is_bias  # flat shards have lost their axes
+
+    @cached_property
+    def layers(self) -> Ints:
+        """For each tensor, the number of its layer."""
+        numbers: dict[str, int] = {}
+        owners = (name.rpartition(".")[0] or name for name in self.names)
+        return np.array([numbers.setdefault(owner, len(numbers)) for owner in owners], np.int64)
+
+    def named(self, chosen: Mask) -> tuple[str, ...]:
+        return tuple(self.names[column] for column in np.flatnonzero(chosen))
+
+    def finding(
+        self,
+        kind: str,
+        severity: str,
+        place: int,
+        tensors: tuple[str, ...],
+        message: str,
+        advice: str,
+        evidence: dict[str, float],
+        name: str | None = None,
+    ) -> Finding:
+        """A finding at a step's index, named for the first tensor unless `name` is given."""
+        numbers = {key: np.asarray(number).item() for key, number in evidence.items()}
+        name, step = tensors[0] if name is None else name, int(self.steps[place])
+        return Finding(
+            kind, severity, self._run.name, name, step, message, advice, numbers, tensors
+        )
+
+
+def histories(run: Run) -> Iterator[History]:
+    """One for each model of the run, over the steps at which that model has a record."""
+    steps: dict[str | None, list[int]] = {}
+    for notes in run.notes:
+        steps.setdefault(notes.model, []).append(notes.step)
+    for model, own in steps.items():
+        yield History(run, model, np.searchsorted(run.steps, np.unique(own)))

@@ -1,0 +1,93 @@
+"""Gradients that float16 is losing, or would lose."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted
+from gradlog.analysis.rules.history import History, Mask
+from gradlog.analysis.rules.series import final_streak, lasts, median
+from gradlog.sketch import Floats
+
+# Exponents of two. A magnitude under half a format's smallest value rounds to zero.
+FLUSHED_BELOW = {"fp16": -25, "fp8_e5m2": -17, "fp8_e4m3": -10}
+FP16_SMALLEST, FP16_LAST_BITS, FP16_SUBNORMAL = -24, -22, -14
+
+AT_THE_FLOOR = 0.25  # the share of a weight's non-zero values that have two bits or fewer left
+ZEROS = 0.02  # and the share that is zero
+FLOOR_WITNESSES = 50  # values at the floor with none below it, which float32 would not produce
+WOULD_LOSE = 0.05  # the share of all non-zero values that gets a note
+
+_SCALER_ADVICE = "Use a loss scaler (torch.amp.GradScaler, or MXNet's amp.scale_loss), or bfloat16."
+_SCALE_ADVICE = "Raise the loss scale or let it grow, or use bfloat16."
+_NOTE_ADVICE = "Nothing is lost now. Before moving to float16 or float8, add loss scaling."
+
+
+def being_lost(history: History) -> list[Finding]:
+    """Lost values are zeros by now. What shows the loss is the survivors, piled on the floor."""
+    shift = np.rint(np.log2(history.loss_scale))
+    faint = history.size < np.exp2(FP16_SUBNORMAL - shift)[:, None]
+    zero = history.nonzero == 0
+    if not (faint | zero).any():
+        return []
+    at_floor = history.count_below(FP16_LAST_BITS - shift)
+    in_fp16 = _in_fp16(history, shift, at_floor)
+    piled = (at_floor >= AT_THE_FLOOR * history.nonzero) & (history.zero_share >= ZEROS) & ~zero
+    # Whole tensors of zeros are underflow, not dead units, when what is left is about to follow.
+    sinking = (piled & history.is_matrix).any(axis=1) | (faint | zero | ~history.logged).all(axis=1)
+    starved = in_fp16 & (piled | (zero & sinking[:, None]))
+
+    streak = final_streak(starved, history.logged)
+    lost = (starved.sum(axis=0) * 2 > history.logged.sum(axis=0)) | lasts(streak, history.steps)
+    if not (lost & history.is_matrix).any():
+        return []
+    lost &= np.isin(history.layers, history.layers[lost & history.is_matrix])
+    place = int(starved[:, lost].any(axis=1).argmax())
+    cells = starved & lost
+    zero_share = 1 - history.nonzero[cells].sum() / history.count[cells].sum()
+    floor_share = at_floor[cells].sum() / history.count[cells].sum()
+    scale, tensors = history.loss_scale[place], history.named(lost)
+    message = (
+        f"float16 is losing the gradient of {counted(len(tensors), 'tensor')}"
+        + (f" at a loss scale of {scale:g}" if scale != 1 else "")
+        + f": {zero_share:.0%} of the values are zero and {floor_share:.0%} have at most two bits "
+        "left."
+    )
+    evidence = {"zero_share": zero_share, "floor_share": floor_share, "loss_scale": scale}
+    advice = _SCALER_ADVICE if scale == 1 else _SCALE_ADVICE
+    return [history.finding("underflow", WARNING, place, tensors, message, advice, evidence)]
+
+
+def _in_fp16(history: History, shift: Floats, at_floor: Floats) -> Mask:
+    """Which gradients went through float16. Autocast hands them over as float32."""
+    declared = np.array([dtype == "float16" for dtype in history.dtypes], bool)
+    under_floor = np.nansum(history.count_below(FP16_SMALLEST - shift), axis=0)
+    cut_off = (under_floor == 0) & (np.nansum(at_floor, axis=0) >= FLOOR_WITNESSES)
+    scaled = (history.loss_scale != 1)[:, None]
+    return np.asarray(declared | scaled | (cut_off.any() & (under_floor == 0)))
+
+
+def would_be_lost(history: History) -> list[Finding]:
+    shift = np.rint(np.log2(history.loss_scale))
+    below = history.count_below(FLUSHED_BELOW["fp16"] - shift)
+    share = _typical_share(history, below)
+    affected = history.is_matrix & (median(below / history.nonzero) >= WOULD_LOSE)
+    if not share >= WOULD_LOSE or not affected.any():
+        return []
+    evidence = {"fp16_share": share} | {
+        f"{name}_share": _typical_share(history, history.count_below(exponent - shift))
+        for name, exponent in FLUSHED_BELOW.items()
+        if name != "fp16"
+    }
+    message = (
+        f"float16 would flush {share:.0%} of the non-zero gradient values to zero; float8 "
+        f"{evidence['fp8_e5m2_share']:.0%} (E5M2) or {evidence['fp8_e4m3_share']:.0%} (E4M3)."
+    )
+    place = int((below >= WOULD_LOSE * history.nonzero.clip(1))[:, affected].any(axis=1).argmax())
+    tensors = history.named(affected)
+    return [history.finding("underflow", NOTE, place, tensors, message, _NOTE_ADVICE, evidence)]
+
+
+def _typical_share(history: History, counts: Floats) -> float:
+    shares = np.nansum(counts, axis=1) / np.nansum(history.nonzero, axis=1)
+    return float(median(shares[:, None])[0])

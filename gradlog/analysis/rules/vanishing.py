@@ -1,0 +1,173 @@
+"""Gradients that fade toward the input, or as training goes on."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted, times
+from gradlog.analysis.rules.history import History, Mask
+from gradlog.analysis.rules.series import highest, median, start_of_streak
+from gradlog.analysis.run import joint_norm
+from gradlog.sketch import Floats
+
+SLOPE = 1e3  # the faintest weight against the strongest after it, where the decline is steady
+STEADY = 0.9  # the correlation of log size with depth
+BESIDES_LARGEST_DROP = 30  # what must be left of the ratio without its largest single drop
+CLIFF = 1e5  # every weight up to some layer against the strongest after it
+AFFECTED = 100  # times fainter than the strongest
+FADE = 1e4  # a weight's loss of size over the run, against the strongest weight's
+FLOAT32_FLOOR = 1e-30  # gradients this faint have exact zeros for neighbours
+SETTLED = 1e4  # the fall of the global norm that gets a note
+COLLAPSED = 1e9  # and a warning: converging in float32 ends in rounding noise well above this
+
+_DEPTH_ADVICE = (
+    "Replace sigmoid or tanh with ReLU or GELU, use an initialisation that keeps the variance "
+    "(He or Xavier), or add normalisation or residual connections."
+)
+_FADE_ADVICE = (
+    "Look for saturating activations in and after this layer. Lower the learning rate, or add "
+    "normalisation before them."
+)
+_FALL_ADVICE = (
+    "If the loss is near its floor, the model has converged. If not, look for a saturated output "
+    "activation or a factor on the loss that decays."
+)
+
+
+def _late(history: History) -> slice:
+    """The last quarter of training, and at least two logged steps."""
+    steps = history.steps
+    start = int(np.searchsorted(steps, steps[-1] - (steps[-1] - steps[0]) // 4))
+    return slice(max(min(start, len(steps) - 2), 0), len(steps))
+
+
+def _matrix_sizes(history: History) -> Floats:
+    return np.where(history.is_matrix, history.size, np.nan)
+
+
+def along_depth(history: History) -> list[Finding]:
+    sizes = _matrix_sizes(history)
+    # Behind a zero initialisation gradients start at zero and take a while to reach full size.
+    waking = (history.nonzero[0] == 0) & (sizes[-1] > sizes[min(2, len(sizes) - 1)])
+    for window in (slice(0, len(sizes)), _late(history)):
+        profile = median(sizes[window])
+        found = _slope(profile) or _cliff(np.where(waking, np.nan, profile))
+        if found:
+            return [_depth_finding(history, window, *found)]
+    return []
+
+
+def _slope(profile: Floats) -> tuple[int, int, float] | None:
+    """The faintest weight and the strongest after it, if the sizes between climb steadily."""
+    columns = np.flatnonzero(~np.isnan(profile))
+    levels = np.log(profile[columns])
+    if len(levels) < 4:
+        return None
+    low = int((np.maximum.accumulate(levels[::-1])[::-1] - levels).argmax())
+    # The climb may level off long before the strongest, as where a healthy stack follows.
+    tops = low + np.flatnonzero(levels[low:] == np.maximum.accumulate(levels[low:]))
+    for top in tops[::-1].tolist():
+        climb = levels[low : top + 1]
+        if (
+            len(climb) >= 4
+            and climb[-1] - climb[0] >= np.log(SLOPE)
+            and climb[-1] - climb[0] - np.diff(climb).max() >= np.log(BESIDES_LARGEST_DROP)
+            and np.corrcoef(np.arange(len(climb)), climb)[0, 1] >= STEADY
+        ):
+            return int(columns[low]), int(columns[top]), SLOPE
+    return None
+
+
+def _cliff(profile: Floats) -> tuple[int, int, float] | None:
+    """The faintest and the strongest weight, if all from the input on are far below that one."""
+    columns = np.flatnonzero(~np.isnan(profile))
+    if len(columns) < 2:
+        return None
+    sizes = profile[columns]
+    faint = int((sizes * CLIFF > sizes.max()).argmax())
+    if not faint:
+        return None
+    return int(columns[sizes[:faint].argmin()]), int(columns[sizes.argmax()]), CLIFF
+
+
+def _depth_finding(history: History, window: slice, low: int, top: int, limit: float) -> Finding:
+    profile = median(history.size[window])
+    ratio = profile[top] / profile[low]
+    shown = history.size[:, top] >= limit * history.size[:, low]
+    place = start_of_streak(shown, window.start + int(shown[window].argmax()))
+    faint = history.is_matrix & (profile * AFFECTED <= profile[top])
+    faint[top:] = False
+    name = history.names[low]
+    if profile[low] < FLOAT32_FLOOR:
+        flushed = history.is_matrix & (median(history.nonzero[window]) == 0)
+        flushed[low:] = False
+        faint |= flushed
+        name = (*history.named(flushed), name)[0]
+    tensors = _with_their_layers(history, faint)
+    message = (
+        f"Gradients fade toward the input: {profile[low]:.1e} in {history.names[low]} is "
+        f"{times(ratio)} below {profile[top]:.1e} in {history.names[top]}."
+    )
+    evidence = {"faintest_size": profile[low], "strongest_size": profile[top], "ratio": ratio}
+    return history.finding(
+        "vanishing", WARNING, place, tensors, message, _DEPTH_ADVICE, evidence, name
+    )
+
+
+def _with_their_layers(history: History, chosen: Mask) -> tuple[str, ...]:
+    in_layer = np.isin(history.layers, history.layers[chosen])
+    return history.named(chosen | (in_layer & ~history.is_matrix & history.logged.any(axis=0)))
+
+
+def over_time(history: History) -> list[Finding]:
+    if len(history.steps) < 5:
+        return []
+    return _fading_layers(history) or _fading_model(history)
+
+
+def _fading_layers(history: History) -> list[Finding]:
+    """Layers that fade while the rest of the model still has a gradient, unlike convergence."""
+    sizes = _matrix_sizes(history)
+    shares = sizes / highest(history.size, axis=1)[:, None]
+    late = _late(history)
+    early_size, late_size = median(sizes[:3]), median(sizes[late])
+    early_share, late_share = median(shares[:3]), median(shares[late])
+    faded = (late_share * FADE <= early_share) & (late_size * FADE <= early_size)
+    if not faded.any():
+        return []
+    column = int(np.where(faded, late_size, np.inf).argmin())
+    low = ~(shares[:, column] * AFFECTED > early_share[column])
+    place = start_of_streak(low, late.start + int(low[late].argmax()))
+    ratio = early_size[column] / late_size[column]
+    message = (
+        f"The gradient fell {times(ratio)}, from {early_size[column]:.1e} to "
+        f"{late_size[column]:.1e}, far more than in the rest of the model."
+    )
+    evidence = {"early_size": early_size[column], "late_size": late_size[column], "ratio": ratio}
+    tensors, name = _with_their_layers(history, faded), history.names[column]
+    return [
+        history.finding("vanishing", WARNING, place, tensors, message, _FADE_ADVICE, evidence, name)
+    ]
+
+
+def _fading_model(history: History) -> list[Finding]:
+    total = joint_norm(history.norm)
+    early, late = median(total[:3, None])[0], median(total[_late(history), None])[0]
+    sizes = median(_matrix_sizes(history)[_late(history)])
+    if not 0 < late * SETTLED <= early or np.isnan(sizes).all():
+        return []
+    ratio = early / late
+    severity = WARNING if ratio >= COLLAPSED and "float64" not in history.dtypes else NOTE
+    low = ~(total * AFFECTED > early)
+    place = start_of_streak(low, int(np.flatnonzero(low)[-1]))
+    tensors, name = history.named(history.logged.any(axis=0)), history.names[np.nanargmin(sizes)]
+    message = (
+        f"The norm over {counted(len(tensors), 'tensor')} fell {times(ratio)}, from {early:.1e} "
+        f"to {late:.1e}."
+    )
+    evidence = {"early_norm": early, "late_norm": late, "ratio": ratio}
+    return [
+        history.finding(
+            "vanishing", severity, place, tensors, message, _FALL_ADVICE, evidence, name
+        )
+    ]
