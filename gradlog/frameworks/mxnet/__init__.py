@@ -1,0 +1,1 @@
+"""MXNet: wrappers around Trainer, Module.update and backward; nothing on the model."""

@@ -1,0 +1,68 @@
+"""Structural names of a PyTorch model's parts, without the parts that wrappers add."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+_WRAPPED_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def _members(module: nn.Module) -> tuple[Any, Any]:
+    """Private API: the public iterators take several times as long and hide tied names."""
+    return module._parameters.items(), module._modules.items()
+
+
+def _wraps(module: nn.Module, child_name: str) -> bool:
+    if child_name == "module":
+        return isinstance(module, _PARALLEL_WRAPPERS) or type(module).__name__ == "DeepSpeedEngine"
+    return child_name in _WRAPPED_CHILDREN
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own model inside compile, DDP and FSDP wrappers."""
+    inner = [child for name, child in _members(model)[1] if _wraps(model, name)]
+    return unwrap(inner[0]) if inner else model
+
+
+def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each module once, in model order, wrappers left out. The model itself is named ""."""
+    first_names: dict[int, tuple[str, nn.Module]] = {}
+    for prefix, module in _walk(model, "", []):
+        if unwrap(module) is module:
+            first_names.setdefault(id(module), (prefix[:-1], module))
+    return list(first_names.values())
+
+
+def named_parameters(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """Every name of every parameter, in model order."""
+    return [
+        (prefix + name, parameter)
+        for prefix, module in _walk(model, "", [])
+        for name, parameter in _members(module)[0]
+        if parameter is not None
+    ]
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether the module computes something itself instead of only holding others."""
+    parameters, children = _members(module)
+    if any(parameter is not None for _, parameter in parameters):
+        return True
+    is_container = isinstance(
+        module, (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+    )
+    return not is_container and all(name == "parametrizations" for name, _ in children)
+
+
+def _walk(
+    module: nn.Module, prefix: str, found: list[tuple[str, nn.Module]], above: tuple[int, ...] = ()
+) -> list[tuple[str, nn.Module]]:
+    found.append((prefix, module))
+    above += (id(module),)
+    for name, child in _members(module)[1]:
+        if child is not None and id(child) not in above:  # a layer may refer to its parent
+            _walk(child, prefix if _wraps(module, name) else f"{prefix}{name}.", found, above)
+    return found
