@@ -106,7 +106,7 @@ def _mostly_off(history: History, explained: Mask) -> list[Finding]:
     typical = median(np.where(streak, shares, np.nan))
     column = int(np.where(off, typical, 0).argmax())
     units = int(highest(history.count)[column])
-    in_layers = np.isin(history.layers, history.layers[off]) & history.logged.any(axis=0)
+    in_layers = np.isin(history.layers, history.layers[off]) & history.ever_logged
     name = history.named(in_layers & (history.layers == history.layers[column]))[0]
     message = f"{typical[column]:.0%} of this layer's {units:,} units get no gradient."
     evidence = {"zero_share": typical[column], "units": units}

@@ -32,7 +32,7 @@ class History:
             if grid.models[name] == model:
                 parts.setdefault(_SHARD.sub("", name), []).append(column)
         self.names = list(parts)
-        self._columns = [column for columns in parts.values() for column in columns]
+        self._columns = np.array([c for columns in parts.values() for c in columns], np.int64)
         self._starts = np.cumsum([0, *map(len, parts.values())])[:-1]
         described = {_SHARD.sub("", name): entry for name, entry in grid.described.items()}
         self.shapes = [described[name].shape if name in described else () for name in parts]
@@ -66,6 +66,10 @@ class History:
     @cached_property
     def logged(self) -> Mask:
         return self._any(self._grid.logged)
+
+    @property
+    def ever_logged(self) -> Mask:
+        return np.asarray(self.logged.any(axis=0))
 
     def skipped_as(self, *codes: str) -> Mask:
         return self._any(self._grid.skipped_as(*codes)) & ~self.logged

@@ -27,7 +27,7 @@ def _unreached(history: History) -> list[Finding]:
     reached = history.logged | history.skipped_as("not_updated")
     streak = final_streak(unreached, unreached | reached)
     # A branch or an optimizer that takes turns has missed steps before, and is no fault.
-    steady = ~(unreached & ~streak & history.logged.any(axis=1)[:, None]).any(axis=0)
+    steady = ~(unreached & ~streak & np.asarray(history.logged.any(axis=1))[:, None]).any(axis=0)
     stopped = steady & (reached.sum(axis=0) >= 3) & lasts(streak, history.steps)
     cut_off = streak.any(axis=0) & (stopped | ~reached.any(axis=0))
     onsets = streak.argmax(axis=0)
@@ -51,7 +51,7 @@ def _unreached(history: History) -> list[Finding]:
 
 def _never_updated(history: History) -> list[Finding]:
     passed_over = history.skipped_as("not_updated")
-    never = ~history.logged.any(axis=0) & lasts(passed_over, history.steps)
+    never = ~history.ever_logged & lasts(passed_over, history.steps)
     if not never.any():
         return []
     missed, tensors = passed_over[:, never].any(axis=1), history.named(never)

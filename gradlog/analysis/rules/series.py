@@ -11,7 +11,8 @@ from gradlog.sketch import Floats, Ints
 def median(values: Floats) -> Floats:
     """Each column's median, NaN where it has no value. Of two middle values, the greater."""
     ordered = np.sort(np.concatenate([values, np.full((1, values.shape[1]), np.nan)]), axis=0)
-    return ordered[(~np.isnan(values)).sum(axis=0) // 2, np.arange(values.shape[1])]
+    middles = (~np.isnan(values)).sum(axis=0) // 2
+    return np.asarray(ordered[middles, np.arange(values.shape[1])])
 
 
 def highest(values: Floats, axis: int = 0) -> Floats:

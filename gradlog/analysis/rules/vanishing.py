@@ -116,7 +116,7 @@ def _depth_finding(history: History, window: slice, low: int, top: int, limit: f
 
 def _with_their_layers(history: History, chosen: Mask) -> tuple[str, ...]:
     in_layer = np.isin(history.layers, history.layers[chosen])
-    return history.named(chosen | (in_layer & ~history.is_matrix & history.logged.any(axis=0)))
+    return history.named(chosen | (in_layer & ~history.is_matrix & history.ever_logged))
 
 
 def over_time(history: History) -> list[Finding]:
@@ -160,7 +160,7 @@ def _fading_model(history: History) -> list[Finding]:
     severity = WARNING if ratio >= COLLAPSED and "float64" not in history.dtypes else NOTE
     low = ~(total * AFFECTED > early)
     place = start_of_streak(low, int(np.flatnonzero(low)[-1]))
-    tensors, name = history.named(history.logged.any(axis=0)), history.names[np.nanargmin(sizes)]
+    tensors, name = history.named(history.ever_logged), history.names[np.nanargmin(sizes)]
     message = (
         f"The norm over {counted(len(tensors), 'tensor')} fell {times(ratio)}, from {early:.1e} "
         f"to {late:.1e}."

@@ -1,0 +1,68 @@
+"""A log's report as plain data, which `gradlog report --json` prints."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from gradlog.analysis.findings import SEVERITIES, Finding
+from gradlog.analysis.reader import Log, Run
+from gradlog.record import ACTIVATION, GRADIENT
+
+LATEST_METRICS = ("count", "nans", "infs", "norm", "rms", "absmax", "zero_share", "update_ratio")
+
+
+def summarize(log: Log, findings: list[Finding]) -> dict[str, Any]:
+    """Strict JSON has no NaN or infinity, so those become None."""
+    report = {
+        "findings": [dataclasses.asdict(finding) for finding in findings],
+        "counts": tally(findings),
+        "runs": [_run(run) for run in log.runs.values()],
+        "problems": log.problems,
+    }
+    return {key: _strict(value) for key, value in report.items()}
+
+
+def tally(findings: list[Finding]) -> dict[str, int]:
+    return {level: sum(one.severity == level for one in findings) for level in SEVERITIES}
+
+
+def overflows(run: Run) -> int:
+    """The steps that a loss scaler skipped."""
+    return max(notes.overflows for notes in run.notes)
+
+
+def latest(run: Run, kind: str) -> list[dict[str, Any]]:
+    """Each tensor's statistics at the last step that logged it."""
+    logged = ~np.isnan(run.stat("count", kind))
+    places, columns = len(logged) - 1 - logged[::-1].argmax(axis=0), np.arange(logged.shape[1])
+    table = {"name": run.names_of(kind), "step": run.steps[places].tolist()}
+    for metric in LATEST_METRICS:
+        values = run.stat(metric, kind)[places, columns]
+        is_count = metric in ("count", "nans", "infs")
+        table[metric] = (values.astype(np.int64) if is_count else values).tolist()
+    return [dict(zip(table, row)) for row in zip(*table.values())]
+
+
+def _run(run: Run) -> dict[str, Any]:
+    return {
+        "name": run.name,
+        "logged_steps": len(run.steps),
+        "first_step": int(run.steps[0]),
+        "last_step": int(run.steps[-1]),
+        "overflows": overflows(run),
+        "tensors": latest(run, GRADIENT),
+        "activations": latest(run, ACTIVATION),
+        "skipped": run.skipped,
+    }
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
