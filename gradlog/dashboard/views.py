@@ -1,0 +1,137 @@
+"""The data that the front end draws, the same for the tab and for the page."""
+
+from __future__ import annotations
+
+import base64
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlog.analysis.findings import SEVERITIES, Finding, find
+from gradlog.analysis.run import Run, joint_norm
+from gradlog.dashboard.columns import Columns, Window
+from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
+from gradlog.sketch import Floats
+
+View = dict[str, Any]
+
+# Each metric's kind of tensor and statistic. static/metrics.js has their labels.
+METRICS = {
+    "rms": (GRADIENT, "rms"),
+    "norm": (GRADIENT, "norm"),
+    "absmax": (GRADIENT, "absmax"),
+    "zero_share": (GRADIENT, "zero_share"),
+    "update_ratio": (UPDATE, "update_ratio"),
+    "hidden": (ACTIVATION, "rms"),
+    "weight": (WEIGHT, "rms"),
+}
+FIGURES = ("count", "zeros", "nans", "infs", "min", "max", "mean", "norm", "rms")
+RANKS = {severity: rank for rank, severity in enumerate(reversed(SEVERITIES))}  # a note is 0
+
+
+class RunViews:
+    """The views of one revision of a run."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.revision = run.revision
+        self.names = {kind: run.names_of(kind) for kind, _ in METRICS.values()}
+        self._findings = find(run)
+        self._stats: dict[tuple[str, str], Floats] = {}
+
+    def _stat(self, metric: str, kind: str) -> Floats:
+        if (metric, kind) not in self._stats:
+            self._stats[metric, kind] = self.run.stat(metric, kind)
+        return self._stats[metric, kind]
+
+    def release(self) -> None:
+        """Frees the arrays kept for the next view."""
+        self._stats.clear()
+
+    def _nonfinite(self, kind: str) -> NDArray[np.bool_]:
+        return self._stat("nans", kind) + self._stat("infs", kind) > 0
+
+    def overview(self) -> View:
+        ranks = [RANKS[finding.severity] for finding in self._findings]
+        return {
+            "name": self.run.name,
+            "revision": self.revision,
+            "steps": len(self.run.steps),
+            "first": int(self.run.steps[0]),
+            "last": int(self.run.steps[-1]),
+            "metrics": [metric for metric, (kind, _) in METRICS.items() if self.names[kind]],
+            "rank": max(ranks, default=0),
+            "faults": sum(rank > 0 for rank in ranks),
+        }
+
+    def notes(self) -> View:
+        """The findings, and the skipped tensors by reason."""
+        skipped: dict[str, list[str]] = {}
+        for name, reason in self.run.skipped.items():
+            skipped.setdefault(reason, []).append(name)
+        return {
+            "findings": [self._described(finding) for finding in self._findings],
+            "skipped": [{"reason": reason, "names": names} for reason, names in skipped.items()],
+        }
+
+    def _described(self, finding: Finding) -> View:
+        fields = ("kind", "severity", "run", "name", "step", "message", "advice", "tensors")
+        described = {field: getattr(finding, field) for field in fields}
+        return described | {"rank": RANKS[finding.severity], "link": self._link(finding)}
+
+    def _link(self, finding: Finding) -> View:
+        """The view that shows a finding. One about a module opens a tensor that it affects."""
+        place = {"run": self.run.name, "step": finding.step}
+        for name in (finding.name, *finding.tensors):
+            for metric in ("rms", "hidden"):
+                if name in self.names[METRICS[metric][0]]:
+                    return place | {"layer": name, "metric": metric}
+        return place | {"layer": finding.name}
+
+    def flow(self, metric: str, window: Window, most: int) -> View:
+        """The heat map and the global norm, in at most `most` columns."""
+        kind, statistic = METRICS[metric]
+        columns = Columns(self.run.steps, window, most)
+        norm = joint_norm(self._stat("norm", GRADIENT))
+        return {
+            "kind": kind,
+            "names": self.names[kind],
+            "norm": columns.extremes(norm, self._nonfinite(GRADIENT).sum(axis=1) > 0),
+            **columns.span,
+            **columns.extremes(self._stat(statistic, kind), self._nonfinite(kind)),
+        }
+
+    def layer(self, kind: str, name: str, window: Window, most: int, most_figures: int) -> View:
+        """One tensor's octaves in at most `most` columns, and its most extreme steps' figures."""
+        steps, place = self.run.steps, self.names[kind].index(name)
+        figures = {metric: self._stat(metric, kind)[:, place] for metric in FIGURES}
+        figures["absmax"] = np.maximum(abs(figures["min"]), abs(figures["max"]))
+        figures["step"] = steps.astype(np.float64)
+        severity = np.where(figures["nans"] + figures["infs"] > 0, np.inf, figures["absmax"])
+        peaks = Columns(steps, window, most_figures).peaks(severity)
+
+        exponents, counts = self.run.octaves(name, kind)
+        columns = Columns(steps, window, most)
+        shares = columns.highest(counts / np.fmax(figures["count"], 1)[:, None])
+        return {
+            "exponent": int(exponents[0]) if len(exponents) else 0,
+            "octaves": len(exponents),
+            "shares": shares.astype(np.float32),
+            "figures": {metric: values[peaks] for metric, values in figures.items()},
+            **columns.span,
+        }
+
+
+def index(runs: list[RunViews], logdir: str, problems: list[str]) -> View:
+    return {"logdir": logdir, "problems": problems, "runs": [run.overview() for run in runs]}
+
+
+def to_json(view: Any) -> str:
+    """Arrays travel as bytes, which is smaller than digits and carries NaN and inf."""
+
+    def packed(array: NDArray[Any]) -> View:
+        return {"dtype": array.dtype.name, "base64": base64.b64encode(array.tobytes()).decode()}
+
+    return json.dumps(view, default=packed, separators=(",", ":"))
