@@ -1,3 +1,9 @@
 """Gradient logging for PyTorch and MXNet: `GradLogger(writer).attach(net)`."""
 
+from gradlog.analysis.reader import read
+from gradlog.logger import GradLogger
+from gradlog.notices import GradlogWarning
+from gradlog.probing import probe
+
+__all__ = ["GradLogger", "GradlogWarning", "probe", "read"]
 __version__ = "0.1.0"

@@ -11,6 +11,7 @@ import io
 import itertools
 import os
 import socket
+import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -40,8 +41,13 @@ class DirectorySink(Sink):
         Path(directory).mkdir(parents=True, exist_ok=True)
         self.directory = directory
         self._path: Path | None = None
+        self._lock = threading.Lock()
 
     def write(self, event: bytes) -> None:
+        with self._lock:
+            self._append(event)
+
+    def _append(self, event: bytes) -> None:
         # A notebook cell may delete the directory between runs.
         if self._path is None or not self._path.exists():
             now = time.time()

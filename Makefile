@@ -1,0 +1,57 @@
+# MXNet needs old NumPy and protobuf, so each framework has an environment of its own.
+PYTHON ?= python3
+# MXNet's pins have wheels for Python 3.10 and 3.11 only.
+MXNET_PYTHON ?= $(PYTHON)
+TORCH := .venv/torch/bin
+MXNET := .venv/mxnet/bin
+PIP := -m pip install --quiet
+
+.PHONY: demo demo-gluon test lint test-torch test-mxnet benchmark gpu
+
+demo: .venv/torch/demo
+	$(TORCH)/python examples/digits.py --logdir runs/demo
+	$(TORCH)/gradlog report runs/demo
+	@echo "To look at the gradients: $(TORCH)/tensorboard --logdir runs/demo"
+
+demo-gluon: .venv/mxnet/test
+	$(MXNET)/python examples/digits_gluon.py --logdir runs/gluon
+
+test: lint test-mxnet test-torch
+
+lint: .venv/torch/test
+	$(TORCH)/ruff check .
+	$(TORCH)/ruff format --check .
+	$(TORCH)/mypy
+
+test-torch: .venv/torch/test .venv/mxnet/test
+	command -v chromium >/dev/null || $(TORCH)/python tests/support/install_chromium.py
+	$(TORCH)/pytest tests --ignore tests/mxnet
+
+test-mxnet: .venv/mxnet/test
+	$(MXNET)/pytest tests/core tests/mxnet
+
+benchmark: .venv/torch/benchmark .venv/mxnet/test
+	$(TORCH)/python -m benchmarks --mxnet-python $(MXNET)/python
+
+# Uses the PyTorch that $(PYTHON) already has, and downloads nothing.
+gpu:
+	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m benchmarks.gpu
+
+.venv/torch/demo: setup.cfg
+	$(PYTHON) -m venv .venv/torch
+	$(TORCH)/python $(PIP) torch==2.13.0 -e ".[torch,demo]"
+	touch $@
+
+.venv/torch/test: .venv/torch/demo
+	$(TORCH)/python $(PIP) -e ".[torch,test,test-torch]"
+	touch $@
+
+.venv/torch/benchmark: .venv/torch/demo
+	$(TORCH)/python $(PIP) -e ".[torch,benchmark]"
+	touch $@
+
+.venv/mxnet/test: setup.cfg
+	$(MXNET_PYTHON) -m venv .venv/mxnet
+	$(MXNET)/python $(PIP) -e ".[mxnet,test]"
+	touch $@

@@ -1,0 +1,56 @@
+"""Gradients at the outputs of a Gluon block's layers.
+
+`attach_grad` on an output would cut the graph. Adding a zero array that has `attach_grad` does not,
+and that array receives the output's gradient.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mxnet as mx
+
+from gradlog.capture.attachment import Attachment, contained
+from gradlog.capture.selection import LayerNames
+from gradlog.capture.source import Item
+from gradlog.frameworks.mxnet.arrays import NDArray, dtype_name, is_fresh
+from gradlog.record import ACTIVATION
+
+
+class ActivationWatcher:
+    def __init__(self, attachment: Attachment) -> None:
+        self.attachment = attachment
+        self._names = LayerNames(attachment.source, attachment.options)
+        self._taps: list[tuple[str, NDArray]] = []
+
+    @contained
+    def tap(self, block: Any, output: Any) -> Any:
+        """The output to use in place of `output`, or None to leave it."""
+        if not mx.autograd.is_recording() or not self.attachment.may_log_next():
+            return None
+        name = self._names.find(block, self.attachment.steps.upcoming)
+        return None if name is None else self._tapped(name, output)
+
+    def collect(self) -> None:
+        """Reads the taps that the last backward pass reached."""
+        items = [Item(ACTIVATION, name, zero.grad) for name, zero in self._taps if is_fresh(zero)]
+        self._taps = [(name, zero) for name, zero in self._taps if not is_fresh(zero)]
+        if items:
+            self.attachment.activation(items)
+
+    def forget(self) -> None:
+        self._taps = []
+
+    def _tapped(self, name: str, output: Any) -> Any:
+        if type(output) in (list, tuple):
+            return type(output)(self._tapped(name, part) for part in output)
+        if type(output) is dict:
+            return {key: self._tapped(name, part) for key, part in output.items()}
+        is_dense = isinstance(output, mx.nd.NDArray) and output.stype == "default"
+        if not is_dense or "float" not in dtype_name(output):
+            return output
+        with mx.autograd.pause():
+            zero = (mx.np if isinstance(output, mx.np.ndarray) else mx.nd).zeros_like(output)
+        zero.attach_grad()
+        self._taps.append((name, zero))
+        return output + zero

@@ -1,0 +1,77 @@
+"""Decides which ranks write, with no collective, since perhaps only one rank has attached.
+
+Each attached rank leaves its parameter names in the process group's key-value store, and later a
+digest of its first logged gradients. A rank whose digest a lower rank also has is a replica. That
+holds for DDP and for hand-written data parallelism, and not for pipeline stages.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from gradlog.capture.source import Role
+from gradlog.record import GRADIENT, Entry
+from gradlog.sketch import Sketch
+
+PATIENCE_SECONDS = 5.0
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _default_store() -> Any:
+    """Private API: the store that the ranks met through has no public accessor."""
+    return dist.distributed_c10d._get_default_store()
+
+
+class Election:
+    def __init__(self, model: str | None, directory: str, names: list[str]) -> None:
+        self._store = dist.PrefixStore(f"gradlog/{model!r}", _default_store())
+        self._rank = dist.get_rank()
+        self._own: dict[str, Any] = {"directory": directory, "names": names, "digest": None}
+        self._enrolled = self._post()
+
+    def decide(self, entries: list[Entry]) -> Role:
+        digest = hashlib.sha256()
+        for kind, name, outcome, _, _, shard in entries:
+            if kind == GRADIENT and isinstance(outcome, Sketch) and not shard:
+                digest.update(repr((name, outcome.min, outcome.max)).encode())
+                digest.update(outcome.counts.tobytes())
+        self._own["digest"] = digest.hexdigest()
+        try:
+            self._post()
+            return self._compare()
+        except dist.DistError:  # rank 0 has already left, and taken the store with it
+            return Role(replica=self._rank > 0, rank=self._rank)
+
+    def _post(self) -> int:
+        """Returns the time on a clock that all ranks share."""
+        now: int = self._store.add("clock", 1)
+        self._store.set(str(self._rank), json.dumps({**self._own, "time": now}))
+        return now
+
+    def _compare(self) -> Role:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        names = self._own["names"]
+        partial = same_names = False
+        for rank in range(self._rank):
+            if not self._store.check([str(rank)]):
+                continue
+            peer = json.loads(self._store.get(str(rank)))
+            while peer["names"] == names and not peer["digest"] and time.monotonic() < deadline:
+                time.sleep(0.005)
+                peer = json.loads(self._store.get(str(rank)))
+            if peer["digest"] and peer["time"] < self._enrolled and peer["names"] == names:
+                continue  # left by an earlier run in the same processes
+            if peer["names"] == names and peer["digest"] in (None, self._own["digest"]):
+                return Role(replica=True, rank=self._rank)
+            if peer["directory"] == self._own["directory"]:
+                partial = True
+                same_names |= not set(names).isdisjoint(peer["names"])
+        return Role(rank=self._rank, partial=partial, same_names=same_names)
