@@ -1,0 +1,53 @@
+"""Arrays nested in tuples, lists, mappings and dataclasses, as models take and return them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Kinds = type | tuple[type, ...]
+
+
+def parts(value: Any) -> dict[Any, Any]:
+    """What a container holds, by key, position or field. Empty for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def subscript(key: Any) -> str:
+    return f".{key}" if isinstance(key, str) else f"[{key}]"
+
+
+def replace_arrays(value: Any, kinds: Kinds, new: Callable[[str, Any], Any], path: str = "") -> Any:
+    """`value` with `new(path, array)` for each array. Containers are copied only if they change."""
+    if isinstance(value, kinds):
+        return new(path, value)
+    old = parts(value)
+    items = {k: replace_arrays(item, kinds, new, path + subscript(k)) for k, item in old.items()}
+    if all(items[key] is item for key, item in old.items()):
+        return value
+    if isinstance(value, (tuple, list)):
+        return getattr(value, "_make", type(value))(list(items.values()))
+    if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
+        return items
+    changed = copy.copy(value)
+    for key, item in items.items():
+        if isinstance(value, Mapping):
+            changed[key] = item
+        else:
+            object.__setattr__(changed, key, item)  # the dataclass may be frozen
+    return changed
+
+
+def arrays(value: Any, kinds: Kinds) -> dict[str, Any]:
+    """Every array in `value`, by its path: "" for `value` itself, else such as "[1].logits"."""
+    found: dict[str, Any] = {}
+    replace_arrays(value, kinds, found.setdefault)
+    return found
