@@ -34,7 +34,7 @@ def cnn(kind=nn.HybridSequential):
     return stack(*layers, nn.MaxPool2D(2), nn.Dense(3), kind=kind)
 
 
-def assert_slope(gradient, function, x, step=3e-3, rtol=0.02):
+def assert_slope(gradient, function, x, step=3e-3):
     """Central differences of sum(function) match, along the gradient and along a tilted line."""
     assert gradient.any()
     along = gradient / np.linalg.norm(gradient)
@@ -42,7 +42,7 @@ def assert_slope(gradient, function, x, step=3e-3, rtol=0.02):
     for direction in (along, along + 0.5 * noise / np.linalg.norm(noise)):
         shift = nd.array(step * direction, dtype=x.dtype)
         rise = (function(x + shift) - function(x - shift)).asnumpy().sum(dtype=np.float64)
-        assert rise / (2 * step) == pytest.approx((gradient * direction).sum(), rel=rtol)
+        assert rise / (2 * step) == pytest.approx((gradient * direction).sum(), rel=0.02)
 
 
 def assert_slopes(result, net, x):
@@ -124,7 +124,7 @@ def test_every_layer_of_a_resnet18_module_bound_for_inference_matches_finite_dif
         def score(value, variable=variable):
             return executor.forward(is_train=False, **{"data": x, variable: value})[0][:, 3].copy()
 
-        assert_slope(result[name], score, start, step=0.02, rtol=0.05)
+        assert_slope(result[name], score, start, step=0.02)
         executor.arg_dict[variable][:] = start
 
 

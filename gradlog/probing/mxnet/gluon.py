@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet.gluon import Block, HybridBlock, SymbolBlock
 from mxnet.gluon.block import _regroup
 
@@ -23,11 +22,8 @@ from gradlog.probing.target import Target
 
 
 def probe_block(net: Block, inputs: Any, target: Target, layers: Any) -> Taps:
-    first = next(iter(net.collect_params().values()), None)
-    if first is None:
-        taps = MXNetTaps(layers, mx.current_context(), np.float32)
-    else:
-        taps = MXNetTaps(layers, first.list_ctx()[0], first.dtype)
+    weights = list(net.collect_params().values())
+    taps = MXNetTaps(layers, weights[0].list_ctx()[0] if weights else mx.current_context(), weights)
 
     with contextlib.ExitStack() as stack:
         for name, block in named_blocks(net):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 
 from gradlog.notices import listed
 from gradlog.probing.checkpoints import Checkpoint
@@ -52,8 +51,7 @@ def probe_symbol(
     labels = {name: given.pop(name) for name in list(given) if graph.is_label(name)}
 
     context = next((a.ctx for a in arrays(given, mx.nd.NDArray).values()), mx.current_context())
-    first = next((parameters[name] for name in graph.variables if name in parameters), None)
-    taps = MXNetTaps(layers, context, np.float32 if first is None else first.dtype)
+    taps = MXNetTaps(layers, context, (weights[n] for n in graph.variables if n in weights))
     taps.offer(dict.fromkeys(graph.layers, True))
     with mx.autograd.pause():
         values = {name: array.copyto(context) for name, array in parameters.items()}

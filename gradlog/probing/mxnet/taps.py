@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -19,10 +19,11 @@ from gradlog.sketch import Sketch
 class MXNetTaps(Taps):
     array_type = NDArray
 
-    def __init__(self, layers: Any, context: mx.Context, dtype: Any) -> None:
-        """NumPy inputs are put on `context`, and floating-point ones cast to `dtype`."""
+    def __init__(self, layers: Any, context: mx.Context, weights: Iterable[Any]) -> None:
+        """NumPy inputs are put on `context`, and floating-point ones take the weights' dtype."""
         super().__init__(layers)
-        self._context, self._dtype = context, dtype
+        self._context = context
+        self._dtype = next((w.dtype for w in weights if self.differentiable(w)), np.float32)
 
     def differentiable(self, array: NDArray) -> bool:
         return bool(np.issubdtype(array.dtype, np.floating))
