@@ -89,13 +89,13 @@ class Sketch:
 
 def from_tables(tables: NDArray[np.integer], moments: NDArray[np.floating]) -> list[Sketch]:
     """Sketches from rows of SLOTS counts and rows of (min, max, sum, sum of squares)."""
-    rows, buckets = np.nonzero(tables[:, :INF_SLOT])
+    # Many times faster than np.nonzero on a matrix of integers.
+    rows, buckets = np.divmod(np.flatnonzero(tables[:, :INF_SLOT] != 0), INF_SLOT)
     counts = tables[rows, buckets].astype(np.int64)
     ends = np.searchsorted(rows, np.arange(len(tables)), side="right")
-    totals = tables.sum(axis=1, dtype=np.int64)
-    return from_occupied(
-        buckets, counts, np.column_stack([ends, totals, tables[:, INF_SLOT:]]), moments
-    )
+    special = tables[:, INF_SLOT:].astype(np.int64)
+    totals = np.diff(np.append(0, counts).cumsum()[ends], prepend=0) + special.sum(axis=1)
+    return from_occupied(buckets, counts, np.column_stack([ends, totals, special]), moments)
 
 
 def from_occupied(

@@ -31,7 +31,7 @@ def choose(
     device: str,
     suitable: Sequence[str],
     forced: str | None,
-    check: Callable[[Any], None],
+    check: Callable[[str, Any], None],
 ) -> Choice:
     """Tries the forced kernel or else the first suitable one, then the operator kernel."""
     failures: dict[str, str] = {}
@@ -41,7 +41,7 @@ def choose(
             continue
         try:
             module = importlib.import_module(f"gradlog.kernels.{framework}_{name}")
-            check(module)
+            check(name, module)
         except Exception as error:
             failures[name] = f"failed its self-check ({type(error).__name__}: {error})"
             continue

@@ -18,7 +18,7 @@ def choice_for(context: mx.Context) -> Choice:
 
 @functools.cache
 def _choice(context: mx.Context, forced: str | None) -> Choice:
-    def check(kernel: Any) -> None:
+    def check(_: str, kernel: Any) -> None:
         inputs = selfcheck.hard_inputs()
         with undisturbed():
             groups = [(mx.nd.array(values, context, "float32"),) for values in inputs]

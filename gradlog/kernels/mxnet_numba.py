@@ -29,7 +29,7 @@ def _batches(groups: Sequence[Group]) -> numba_cpu.Batches:
     arrays = [(owner, *_readable(array)) for owner, group in enumerate(groups) for array in group]
 
     def batches() -> list[list[numba_cpu.Span]]:
-        spans = []
+        spans: list[numba_cpu.Span] = []
         for owner, array, dtype in arrays:
             address, size = address_of(array), size_of(array)
             item_bytes = np.dtype(array.dtype).itemsize

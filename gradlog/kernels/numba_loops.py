@@ -1,3 +1,5 @@
+# mypy: disable-error-code="arg-type, call-arg, call-overload, var-annotated"
+# Numba's stubs describe its types and intrinsics as Python sees them, not as compiled code does.
 """The compiled loops of the CPU kernel. They read raw memory and hold no GIL.
 
 A span is a row (address, length, format). Each is read once, in blocks that stay in the L1 cache:

@@ -19,7 +19,7 @@ from gradlog.sketch import (
     bin_edges,
 )
 
-BINS = 8
+BINS = 7
 
 
 class Disagreement(Exception):
@@ -28,10 +28,10 @@ class Disagreement(Exception):
 
 def hard_inputs() -> list[NDArray[np.float32]]:
     """No subnormals, which a device or a process may be set to flush to zero."""
-    wave = np.sin(np.arange(20_011.0)) ** 9 + np.cos(np.arange(20_011.0)) / 64
-    wave[::3] = 0.0
-    wave[-9:] = [np.nan, np.inf, -np.inf, -0.0, 1.125, -1.125, 1.0, -2.0, 6.0]
-    cases = [wave, [1e25, -3e25, 2.2e25], [1e-25, -3e-25, 2.2e-25], [0.3] * 5000, [np.nan]]
+    steps = np.arange(20_011.0)
+    wave = np.where(steps % 3, np.sin(steps) ** 9 + np.cos(steps) / 64, 0.0)
+    awkward = [1.0, np.nan, np.inf, -np.inf, -0.0, 1.125, -1.125, -2.0, 6.0]
+    cases = [wave, np.append(awkward, wave), wave * 1e25, wave * 1e-25, [0.3] * 5000, [np.nan] * 2]
     return [np.array(case, np.float32) for case in cases]
 
 

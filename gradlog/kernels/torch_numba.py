@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from gradlog.kernels import Pending, numba_cpu
-from gradlog.kernels.torch_pieces import READABLE, Group, batches
+from gradlog.kernels.torch_pieces import READABLE, Group, address_of, batches
 
 MAX_PIECES = 256
 
@@ -24,6 +24,6 @@ def all_finite(groups: Sequence[Group]) -> bool:
 def _spans(groups: Sequence[Group]) -> Iterator[list[numba_cpu.Span]]:
     for batch in batches(groups, MAX_PIECES):
         yield [
-            numba_cpu.Span(owner, piece.data_ptr(), piece.numel(), READABLE[piece.dtype])
+            numba_cpu.Span(owner, address_of(piece), piece.numel(), READABLE[piece.dtype])
             for owner, piece in batch
         ]

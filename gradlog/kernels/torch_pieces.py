@@ -41,6 +41,12 @@ def batches(groups: Sequence[Group], max_pieces: int) -> Iterator[list[tuple[int
         yield batch
 
 
+def address_of(piece: torch.Tensor) -> int:
+    if address := piece.data_ptr():
+        return address
+    raise TypeError(f"this {type(piece).__name__} has no memory of its own to read")
+
+
 def _pieces(tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, bool]]:
     size = tensor.numel()
     if size == 0:

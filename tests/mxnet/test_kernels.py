@@ -7,6 +7,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 
+from gradlog import doctor
 from gradlog.kernels import mxnet_choice, mxnet_dispatch, mxnet_numba, mxnet_ops
 from gradlog.notices import GradlogWarning
 from tests.support.kernel_suite import DTYPES, KernelSuite, check
@@ -159,3 +160,16 @@ def test_a_wrong_kernel_is_replaced_with_one_warning(monkeypatch, request):
         for _ in range(2):
             assert_sketch(mxnet_dispatch.sketch([mx.nd.array([1, 2])])()[0], [1, 2])
     assert [warning.category for warning in caught].count(GradlogWarning) == 1
+
+
+def test_doctor_checks_the_mxnet_kernel(capsys, monkeypatch):
+    monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
+    monkeypatch.setattr(doctor, "SIZES", doctor.SIZES[:1])
+    assert doctor.main() == 0
+    assert "cpu(0): numba kernel, self-check passed" in capsys.readouterr().out
+
+
+def test_a_kernel_that_cannot_read_mxnet_arrays_is_replaced(monkeypatch):
+    monkeypatch.setenv("GRADLOG_KERNEL", "triton")
+    with pytest.warns(GradlogWarning, match="triton kernel .* cannot read this device"):
+        assert mxnet_choice.choice_for(mx.cpu()).kernel() is mxnet_ops

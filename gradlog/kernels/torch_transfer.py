@@ -1,0 +1,131 @@
+"""Moves bytes between the host and a device without making the calling thread wait."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gradlog.kernels import Pending
+from gradlog.sketch import Sketch
+
+# Devices with pinned memory, and events that another thread can wait for.
+STREAMED = ("cuda", "xpu")
+
+Event = Any  # torch.cuda.Event, or its like on another device
+Decode = Callable[[torch.Tensor], list[Sketch]]
+
+
+def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Makes `device` the thread's current one, whose current stream all the work goes to."""
+    if device.type not in STREAMED:
+        return contextlib.nullcontext()
+    return getattr(torch, device.type).device(device)  # type: ignore[no-any-return]
+
+
+def upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type not in STREAMED:
+        return host.to(device)
+    # PyTorch holds a freed pinned block back until the copies that read it are done.
+    return host.pin_memory().to(device, non_blocking=True)
+
+
+def download(raw: torch.Tensor, decode: Decode) -> Pending:
+    """Copies the bytes `raw` in stream order. `decode` must keep no view of its argument."""
+    device = raw.device
+    if device.type not in STREAMED:
+        host = raw.cpu()  # waits here, since MPS may not be used from the writer's thread
+        return functools.cache(lambda: decode(host))
+    with selected(device):
+        return Download(raw, decode, _pinned_pool(device), _new_event(device))
+
+
+class Pool:
+    """Host buffers that are reused and never freed: as many as were ever in use at once.
+
+    PyTorch's own cache would record an event when the writer's thread frees a buffer, on a stream
+    that may by then be capturing a graph.
+    """
+
+    def __init__(self, allocate: Callable[[int], torch.Tensor]) -> None:
+        self._allocate = allocate
+        self._idle: dict[int, deque[tuple[torch.Tensor, Event]]] = defaultdict(deque)
+
+    def take(self, size: int) -> torch.Tensor:
+        """Never waits: a buffer that a device may still be writing to is passed over."""
+        size = 1 << (size - 1).bit_length()
+        with contextlib.suppress(IndexError):
+            buffer, written = self._idle[size].popleft()
+            if written.query():
+                return buffer
+            self.give_back(buffer, written)
+        with torch.inference_mode(False):  # or it could be written in that mode only
+            return self._allocate(size)
+
+    def give_back(self, buffer: torch.Tensor, written: Event) -> None:
+        """Takes no lock, since the garbage collector may call it at any point."""
+        self._idle[len(buffer)].append((buffer, written))
+
+
+class Download:
+    """A Pending whose buffer returns to the pool when it is first read, or dropped unread."""
+
+    def __init__(self, raw: torch.Tensor, decode: Decode, pool: Pool, written: Event) -> None:
+        buffer = pool.take(len(raw))
+        self._host = buffer[: len(raw)].copy_(raw, non_blocking=True)
+        written.record()
+        self._device, self._written, self._decode = raw.device, written, decode
+        self._release = weakref.finalize(self, pool.give_back, buffer, written)
+        self._release.atexit = False
+        self._lock = threading.Lock()
+        self._sketches: list[Sketch] | None = None
+
+    def __call__(self) -> list[Sketch]:
+        with self._lock:
+            if self._sketches is None:
+                # Selecting the device keeps a new thread from opening a context on device 0.
+                with _beside_graph_capture(self._device), selected(self._device):
+                    self._written.synchronize()
+                self._sketches = self._decode(self._host)
+                self._release()
+            return self._sketches
+
+
+@functools.cache
+def _pinned_pool(device: torch.device) -> Pool:
+    return Pool(lambda size: torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
+
+
+def _new_event(device: torch.device) -> Event:
+    # A blocking event lets the waiting thread sleep instead of spin.
+    return torch.cuda.Event(blocking=True) if device.type == "cuda" else torch.xpu.Event()
+
+
+@contextlib.contextmanager
+def _beside_graph_capture(device: torch.device) -> Iterator[None]:
+    """Lets this thread wait for an earlier event while another thread captures a CUDA graph.
+
+    By default such a wait ends the capture with an error. PyTorch has no Python call to allow it.
+    """
+    if device.type != "cuda" or torch.version.cuda is None:
+        yield
+        return
+    mode = ctypes.c_int(2)  # CU_STREAM_CAPTURE_MODE_RELAXED
+    _cuda_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _cuda_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+@functools.cache
+def _cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
