@@ -122,18 +122,18 @@ def packed_record(event: bytes) -> PackedRecord | None:
         return None
     try:
         message = memoryview(event)
-        value = _field(_field(message, 5), 1)
-        if _field(value, 1) != _TAG:
+        value = field(field(message, 5), 1)
+        if field(value, 1) != _TAG:
             return None
-        step = _varint(_field(message, 2) or memoryview(b"\0"), 0)[0]
-        (wall_time,) = struct.unpack("<d", _field(message, 1) or bytes(8))
+        step = _varint(field(message, 2) or memoryview(b"\0"), 0)[0]
+        (wall_time,) = struct.unpack("<d", field(message, 1) or bytes(8))
         signed_step = (step + 2**63) % 2**64 - 2**63
-        return PackedRecord(signed_step, wall_time, _field(_field(value, 8), 8))
+        return PackedRecord(signed_step, wall_time, field(field(value, 8), 8))
     except (IndexError, KeyError, struct.error):  # not a protobuf message
         return None
 
 
-def _field(message: memoryview, number: int) -> memoryview:
+def field(message: memoryview, number: int) -> memoryview:
     """The bytes of a protobuf field's first occurrence; none if it is absent."""
     at = 0
     while at < len(message):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from gradlog.analysis.rules import underflow, vanishing
 from gradlog.analysis.rules.dead import dead
-from gradlog.analysis.rules.exploding import exploding
+from gradlog.analysis.rules.exploding import exploding, raised_steps
 from gradlog.analysis.rules.finding import SEVERITIES, WARNING, Finding
-from gradlog.analysis.rules.history import History, histories
+from gradlog.analysis.rules.history import History, Mask, histories
 from gradlog.analysis.rules.no_gradient import no_gradient
 from gradlog.analysis.rules.nonfinite import bad_steps, nonfinite
 from gradlog.analysis.run import Run
@@ -29,20 +30,35 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _diagnose(history: History) -> list[Finding]:
-    findings = nonfinite(history)
+    errors = nonfinite(history)
     if not history.names:
-        return findings
-    findings += no_gradient(history)
+        return errors
+    untrained = no_gradient(history)
     history = history.at(~bad_steps(history) & history.logged.any(axis=1))
     if not len(history.steps):
-        return findings
+        return errors + untrained
 
-    # Faint gradients have one cause, so each rule yields to those that explain them better.
-    lost = underflow.being_lost(history)
-    faded = vanishing.along_depth(history)
+    calm = history
+    rises = exploding(history)
+    for rise in rises:
+        calm = history.at(~raised_steps(history, rise))  # in a rise, every ratio is wild
+        if errors and errors[0].step > history.steps[-1] == rise.evidence.get("peak_step"):
+            # Growth ran straight into overflow, so no layer on the way is to blame.
+            advice = f"The gradients exploded first, from step {rise.step}. {rise.advice}"
+            errors, history = [replace(errors[0], advice=advice)], calm
+    return errors + untrained + rises + _faint(history, calm)
+
+
+def _faint(history: History, calm: History) -> list[Finding]:
+    """Several rules see the same faint gradients, so each yields to a better explanation."""
+
+    def affected(findings: list[Finding]) -> Mask:
+        return np.isin(history.names, [name for one in findings for name in one.tensors])
+
+    lost = underflow.being_lost(calm)
+    faded = vanishing.along_depth(calm, affected(lost))
     flushed = [one for one in faded if one.evidence["faintest_size"] < vanishing.FLOAT32_FLOOR]
-    explained = np.isin(history.names, [name for one in lost + flushed for name in one.tensors])
-    faint = lost + faded + dead(history, explained)
-    if not any(one.reaches(WARNING) for one in faint):
-        faint += vanishing.over_time(history)
-    return findings + exploding(history) + (faint or underflow.would_be_lost(history))
+    findings = lost + faded + dead(history, affected(lost + flushed))
+    if not any(one.reaches(WARNING) for one in findings):
+        findings += vanishing.over_time(calm)
+    return findings or underflow.would_be_lost(calm)

@@ -12,6 +12,8 @@ from gradlog.record import WEIGHT
 
 BY_CHANCE = 1e-3  # how likely the final zeros may be, given how often the tensor was zero before
 MOSTLY_OFF = 0.85  # the share of a layer's units, read from the zeros in its bias's gradient
+NEARLY_ALL_OFF = 0.95
+SUDDEN = 0.35  # the share of its units that a layer loses at once and for good
 FEWEST_UNITS = 8
 CONVERGING = 5  # the fall in norm after which a wholly flat loss is taken for convergence
 
@@ -63,7 +65,8 @@ def _wholly_off(history: History, explained: Mask) -> list[Finding]:
 def _finding(history: History, place: int, group: Mask, affected: Mask, lasting: bool) -> Finding:
     tensors = history.named(affected)
     zero_steps = int(history.logged[place:, group].any(axis=1).sum())
-    since = f"in the last {counted(zero_steps, 'logged step')}" if place else "at every logged step"
+    since = f"in {counted(zero_steps, 'logged step')}, up to the last"
+    since = since if place else "at every logged step"
     severity = WARNING if lasting else NOTE
     if highest(history.nonzero[place:].ravel()) == 0:
         message, advice = f"Every gradient is exactly zero {since}.", _FLAT_ADVICE
@@ -94,21 +97,32 @@ def _layer_that_is_off(history: History, zero: Mask, place: int) -> str:
 
 
 def _mostly_off(history: History, explained: Mask) -> list[Finding]:
-    shares = history.zero_share
     counts = history.logged & (highest(history.nonzero, axis=1) > 0)[:, None]
-    streak = final_streak(shares >= MOSTLY_OFF, counts)
+    shares = np.where(counts, history.zero_share, np.nan)
+    lowest_after = np.fmin.accumulate(shares[::-1], axis=0)[::-1]
+    jumps = np.zeros_like(counts)
+    jumps[1:] = lowest_after[1:] - np.fmax.accumulate(shares[:-1], axis=0) >= SUDDEN
+    jumps[1:] &= (np.diff(history.steps) == 1)[:, None]
+    jumps[:3] = False
+    struck = np.logical_or.accumulate(jumps, axis=0) & counts
+    streak = final_streak(shares >= MOSTLY_OFF, counts) | struck
+
     off = history.is_bias & lasts(streak, history.steps) & ~explained
     off &= highest(history.count) >= FEWEST_UNITS
     off &= (streak & (shares < 1)).any(axis=0)
     off &= history.layers != history.layers[-1]  # an output's zeros come from the loss
     if not off.any():
         return []
-    typical = median(np.where(streak, shares, np.nan))
-    column = int(np.where(off, typical, 0).argmax())
+    typical, onsets = median(np.where(streak, shares, np.nan)), streak.argmax(axis=0)
+    # Healthy ReLU layers shed units little by little, so a slow loss must go further to alarm.
+    shed = typical - shares[np.maximum(onsets - 1, 0), np.arange(len(onsets))] < SUDDEN
+    alarming = off & ((onsets == 0) | ~shed | (typical >= NEARLY_ALL_OFF))
+    column = int(np.where(off, typical + alarming, 0).argmax())
     units = int(highest(history.count)[column])
     in_layers = np.isin(history.layers, history.layers[off]) & history.ever_logged
     name = history.named(in_layers & (history.layers == history.layers[column]))[0]
     message = f"{typical[column]:.0%} of this layer's {units:,} units get no gradient."
     evidence = {"zero_share": typical[column], "units": units}
-    place, tensors = int(streak[:, column].argmax()), history.named(in_layers)
-    return [history.finding("dead", WARNING, place, tensors, message, _ADVICE, evidence, name)]
+    severity, place = WARNING if alarming.any() else NOTE, int(onsets[column])
+    tensors = history.named(in_layers)
+    return [history.finding("dead", severity, place, tensors, message, _ADVICE, evidence, name)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gradlog.analysis.rules.finding import WARNING, Finding, times
+from gradlog.analysis.rules.finding import WARNING, Finding, counted, times
 from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import highest, median, start_of_streak
 from gradlog.analysis.run import joint_norm
@@ -14,10 +14,12 @@ from gradlog.sketch import Floats
 WINDOW = 10
 SPIKE = 15  # times the median of the window before it
 ABOVE_RECORD = 4  # times every earlier norm: a converged model's hard batch is no spike
-OUT_OF_CALM = 30  # or times the window's highest, and above the starting level
+CALM = 10  # a calm window's highest norm over its lowest
+OUT_OF_CALM = 40  # times a calm window's median, which is a spike without being a record
+AFTER_GAP = 3  # raises both where steps were not logged, since healthy growth hides in the gap
 LONE_SPIKE = 100  # one tensor, times its own record, where it also doubles the global record
-GROWTH = 100  # times the calmest window so far
-ABOVE_START = 30
+GROWTH = 300  # times the calmest window so far
+ABOVE_START = 100
 RISEN = 3  # times the usual level: where a rise is dated from, and which tensors it affects
 HUGE = 1e4  # the median size of the weights' gradients
 
@@ -34,6 +36,12 @@ def exploding(history: History) -> list[Finding]:
     if not len(history.steps):
         return []
     return _huge(history) or _rise(history)
+
+
+def raised_steps(history: History, finding: Finding) -> Mask:
+    """The steps at which a rise that `finding` reports was under way."""
+    high = joint_norm(history.norm) >= RISEN * finding.evidence.get("usual_norm", np.inf)
+    return high & (history.steps >= finding.step)
 
 
 def _huge(history: History) -> list[Finding]:
@@ -53,16 +61,19 @@ def _rise(history: History) -> list[Finding]:
     start = usual[min(5, len(total) - 1)]
     calmest = np.fmin.accumulate(usual)
 
-    stands_out = (total >= ABOVE_RECORD * record) | (
-        (total >= OUT_OF_CALM * highest(before)) & (total >= start)
-    )
-    spikes = (total >= SPIKE * usual) & stands_out
+    jump = total / usual / np.where(np.diff(history.steps, prepend=0) > 1, AFTER_GAP, 1)
+    calm = highest(before) * highest(1 / before) <= CALM
+    out_of_calm = calm & (jump >= OUT_OF_CALM) & (total * CALM >= start)
+    spikes = ((jump >= SPIKE) & (total >= ABOVE_RECORD * record)) | out_of_calm
     lone = (history.norm >= LONE_SPIKE * _records(history.norm)).any(axis=1) & (total >= 2 * record)
     lone[: WINDOW // 2] = False  # tensors behind a zero initialisation are still waking
     grown = (total >= GROWTH * calmest) & (total >= ABOVE_START * start)
 
     for place in np.flatnonzero(spikes | lone | grown).tolist():
         level = usual[place] if spikes[place] or lone[place] else max(calmest[place], start)
+        foot = start_of_streak(np.diff(total, prepend=np.inf) > 0, place) - 1
+        if place - foot > WINDOW // 2:  # a long climb has already lifted the usual level
+            level = min(level, total[foot])
         first = max(start_of_streak(total >= RISEN * level, place), 1)
         own_level = median(history.norm[max(first - WINDOW, 0) : first])
         # A tensor that has just joined, by unfreezing or in its optimizer's turn, is no rise.
@@ -96,7 +107,7 @@ def _finding(
         message = f"The gradient norm grew {times(ratio)}, from {level:.3g} to {total[peak]:.3g} "
         message += f"at step {history.steps[peak]}."
     if again:
-        message += f" It was high again in {again:,} of the later logged steps."
+        message += f" It was high again in {counted(again, 'later logged step')}."
     advice = _SPIKE_ADVICE if end - first == 1 and len(calm) else _GROWTH_ADVICE
     evidence = {
         "usual_norm": level,

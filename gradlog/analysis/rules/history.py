@@ -17,7 +17,8 @@ from gradlog.sketch import Floats, Ints
 Mask = NDArray[np.bool_]
 
 _SHARD = re.compile(r"/shard_rank\d+$")
-_BIAS = re.compile(r"(bias|beta)[^./]*$")
+_BIAS = re.compile(r"(bias|beta)[^./]*(/rank\d+)?$")
+_LAST_PART = re.compile(r"\.[^./]*(?=(/rank\d+)?$)")
 
 
 class History:
@@ -149,7 +150,7 @@ class History:
     def layers(self) -> Ints:
         """For each tensor, the number of its layer."""
         numbers: dict[str, int] = {}
-        owners = (name.rpartition(".")[0] or name for name in self.names)
+        owners = (_LAST_PART.sub("", name) for name in self.names)
         return np.array([numbers.setdefault(owner, len(numbers)) for owner in owners], np.int64)
 
     def named(self, chosen: Mask) -> tuple[str, ...]:

@@ -48,13 +48,16 @@ def nonfinite(history: History) -> list[Finding]:
 def _source(history: History, place: int) -> tuple[str, bool, str]:
     """The telling tensor, whether it is known to be the source, and how."""
     if origin := history.origins.get(int(history.steps[place])):
-        return origin[0], True, "The guard saw non-finite values begin here."
+        explanation = "The guard saw non-finite values begin here."
+        if history.names and origin[0] in history.named(history.layers == history.layers[-1]):
+            explanation += " This is the last layer, so the input or the loss may be the cause."
+        return origin[0], True, explanation
     weights = history.of_kind(WEIGHT)
     if name := _last_if_contained(weights, place):
         return name, True, "This weight was already non-finite before the update."
     if not weights.nonfinite[place].any():
         if name := _last_if_contained(history, place):
-            return name, True, "Later tensors are finite, so backward spread it from here."
+            return name, True, "This is the last of them, and backward spreads toward the input."
         if name := _last_if_contained(history.of_kind(ACTIVATION), place):
             return name, True, "It is first seen in the gradient at this layer's output."
     unseen = place and history.steps[place] - history.steps[place - 1] > 1

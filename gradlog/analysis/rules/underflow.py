@@ -6,7 +6,7 @@ import numpy as np
 
 from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted
 from gradlog.analysis.rules.history import History, Mask
-from gradlog.analysis.rules.series import final_streak, lasts, median
+from gradlog.analysis.rules.series import final_streak, highest, lasts, median
 from gradlog.sketch import Floats
 
 # Exponents of two. A magnitude under half a format's smallest value rounds to zero.
@@ -16,6 +16,7 @@ FP16_SMALLEST, FP16_LAST_BITS, FP16_SUBNORMAL = -24, -22, -14
 AT_THE_FLOOR = 0.25  # the share of a weight's non-zero values that have two bits or fewer left
 ZEROS = 0.02  # and the share that is zero
 FLOOR_WITNESSES = 50  # values at the floor with none below it, which float32 would not produce
+FLOOR_SHIFT = 10  # octaves
 WOULD_LOSE = 0.05  # the share of all non-zero values that gets a note
 
 _SCALER_ADVICE = "Use a loss scaler (torch.amp.GradScaler, or MXNet's amp.scale_loss), or bfloat16."
@@ -62,9 +63,13 @@ def _in_fp16(history: History, shift: Floats, at_floor: Floats) -> Mask:
     """Which gradients went through float16. Autocast hands them over as float32."""
     declared = np.array([dtype == "float16" for dtype in history.dtypes], bool)
     under_floor = np.nansum(history.count_below(FP16_SMALLEST - shift), axis=0)
-    cut_off = (under_floor == 0) & (np.nansum(at_floor, axis=0) >= FLOOR_WITNESSES)
+    cut_off = (under_floor == 0) & (highest(at_floor) >= FLOOR_WITNESSES)
+    autocast = cut_off[history.is_matrix].sum() > (under_floor > 0)[history.is_matrix].sum()
+    # Clipping and averaging move the floor a little. Values far below it are float32's own.
     scaled = (history.loss_scale != 1)[:, None]
-    return np.asarray(declared | scaled | (cut_off.any() & (under_floor == 0)))
+    if scaled.any():
+        scaled = scaled & (history.count_below(FP16_SMALLEST - shift - FLOOR_SHIFT) == 0)
+    return np.asarray(declared | scaled | (autocast & (under_floor == 0)))
 
 
 def would_be_lost(history: History) -> list[Finding]:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted, times
 from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import highest, median, start_of_streak
 from gradlog.analysis.run import joint_norm
-from gradlog.sketch import Floats
+from gradlog.sketch import Floats, Ints
 
-SLOPE = 1e3  # the faintest weight against the strongest after it, where the decline is steady
-STEADY = 0.9  # the correlation of log size with depth
+SLOPE = 3e3  # the faintest weight against the strongest after it, where the decline is steady
+FEWEST_LAYERS, FEWEST_IN_BRANCH = 4, 6
+STEADY, STEADY_BRANCH = 0.9, 0.98  # the correlation of log size with depth
 BESIDES_LARGEST_DROP = 30  # what must be left of the ratio without its largest single drop
 CLIFF = 1e5  # every weight up to some layer against the strongest after it
 AFFECTED = 100  # times fainter than the strongest
 FADE = 1e4  # a weight's loss of size over the run, against the strongest weight's
 FLOAT32_FLOOR = 1e-30  # gradients this faint have exact zeros for neighbours
 SETTLED = 1e4  # the fall of the global norm that gets a note
-COLLAPSED = 1e9  # and a warning: converging in float32 ends in rounding noise well above this
+COLLAPSED = 1e9  # and a warning, if it has not slowed: float32 converges to noise above this
+STILL_FALLING = 0.4  # the share of the fall, in decades, that comes in the second half
+PLUNGE = 1e5  # or a fall between two logged steps, from a level run
 
 _DEPTH_ADVICE = (
     "Replace sigmoid or tanh with ReLU or GELU, use an initialisation that keeps the variance "
@@ -45,34 +50,45 @@ def _matrix_sizes(history: History) -> Floats:
     return np.where(history.is_matrix, history.size, np.nan)
 
 
-def along_depth(history: History) -> list[Finding]:
+def along_depth(history: History, underflowed: Mask) -> list[Finding]:
+    """`underflowed` marks the tensors whose zeros are values that float16 lost."""
     sizes = _matrix_sizes(history)
     # Behind a zero initialisation gradients start at zero and take a while to reach full size.
     waking = (history.nonzero[0] == 0) & (sizes[-1] > sizes[min(2, len(sizes) - 1)])
     for window in (slice(0, len(sizes)), _late(history)):
         profile = median(sizes[window])
-        found = _slope(profile) or _cliff(np.where(waking, np.nan, profile))
+        found = _slope(profile, history.layers) or _cliff(np.where(waking, np.nan, profile))
         if found:
-            return [_depth_finding(history, window, *found)]
+            return [_depth_finding(history, window, underflowed, *found)]
+    if found := _slope(median(sizes[:3]), history.layers):
+        early = _depth_finding(history, slice(0, 3), underflowed, *found)
+        return [replace(early, severity=NOTE, message=f"{early.message} They recover later.")]
     return []
 
 
-def _slope(profile: Floats) -> tuple[int, int, float] | None:
-    """The faintest weight and the strongest after it, if the sizes between climb steadily."""
-    columns = np.flatnonzero(~np.isnan(profile))
+def _slope(profile: Floats, layers: Ints) -> tuple[int, int, float] | None:
+    """The faintest weight and the strongest after it, if the layers between climb steadily."""
+    # A layer speaks through its strongest weight: a recurrent one always has fainter ones.
+    by_size = np.argsort(-profile)[: (~np.isnan(profile)).sum()]
+    columns = by_size[np.unique(layers[by_size], return_index=True)[1]]
     levels = np.log(profile[columns])
-    if len(levels) < 4:
+    if len(levels) < FEWEST_LAYERS:
         return None
     low = int((np.maximum.accumulate(levels[::-1])[::-1] - levels).argmax())
+    # After strong layers a climb is either a branch of its own, or the faint queries and keys of
+    # healthy attention. Only the first is long and even.
+    from_input = levels[: low + 1].max() - levels[low] < np.log(AFFECTED)
+    fewest, steady = (FEWEST_LAYERS, STEADY) if from_input else (FEWEST_IN_BRANCH, STEADY_BRANCH)
     # The climb may level off long before the strongest, as where a healthy stack follows.
     tops = low + np.flatnonzero(levels[low:] == np.maximum.accumulate(levels[low:]))
     for top in tops[::-1].tolist():
         climb = levels[low : top + 1]
         if (
-            len(climb) >= 4
+            len(climb) >= fewest
             and climb[-1] - climb[0] >= np.log(SLOPE)
             and climb[-1] - climb[0] - np.diff(climb).max() >= np.log(BESIDES_LARGEST_DROP)
-            and np.corrcoef(np.arange(len(climb)), climb)[0, 1] >= STEADY
+            and np.corrcoef(np.arange(len(climb)), climb)[0, 1] >= steady
+            and (from_input or (np.diff(climb) > 0).all())
         ):
             return int(columns[low]), int(columns[top]), SLOPE
     return None
@@ -90,20 +106,20 @@ def _cliff(profile: Floats) -> tuple[int, int, float] | None:
     return int(columns[sizes[:faint].argmin()]), int(columns[sizes.argmax()]), CLIFF
 
 
-def _depth_finding(history: History, window: slice, low: int, top: int, limit: float) -> Finding:
+def _depth_finding(
+    history: History, window: slice, underflowed: Mask, low: int, top: int, limit: float
+) -> Finding:
     profile = median(history.size[window])
     ratio = profile[top] / profile[low]
     shown = history.size[:, top] >= limit * history.size[:, low]
     place = start_of_streak(shown, window.start + int(shown[window].argmax()))
     faint = history.is_matrix & (profile * AFFECTED <= profile[top])
     faint[top:] = False
-    name = history.names[low]
-    if profile[low] < FLOAT32_FLOOR:
-        flushed = history.is_matrix & (median(history.nonzero[window]) == 0)
-        flushed[low:] = False
-        faint |= flushed
-        name = (*history.named(flushed), name)[0]
-    tensors = _with_their_layers(history, faint)
+    flushed = history.is_matrix & (median(history.nonzero[window]) == 0)
+    flushed &= underflowed | (profile[low] < FLOAT32_FLOOR)
+    flushed[low:] = False
+    name = (*history.named(flushed), history.names[low])[0]
+    tensors = _with_their_layers(history, faint | flushed)
     message = (
         f"Gradients fade toward the input: {profile[low]:.1e} in {history.names[low]} is "
         f"{times(ratio)} below {profile[top]:.1e} in {history.names[top]}."
@@ -157,7 +173,7 @@ def _fading_model(history: History) -> list[Finding]:
     if not 0 < late * SETTLED <= early or np.isnan(sizes).all():
         return []
     ratio = early / late
-    severity = WARNING if ratio >= COLLAPSED and "float64" not in history.dtypes else NOTE
+    severity = WARNING if _is_unlike_convergence(history, total, early) else NOTE
     low = ~(total * AFFECTED > early)
     place = start_of_streak(low, int(np.flatnonzero(low)[-1]))
     tensors, name = history.named(history.ever_logged), history.names[np.nanargmin(sizes)]
@@ -171,3 +187,21 @@ def _fading_model(history: History) -> list[Finding]:
             "vanishing", severity, place, tensors, message, _FALL_ADVICE, evidence, name
         )
     ]
+
+
+def _is_unlike_convergence(history: History, total: Floats, early: float) -> bool:
+    """The size of a fall cannot tell: a classifier at zero loss may fall by 1e30.
+
+    Convergence sets in gradually and then levels off, so what tells is a fall that does neither.
+    """
+    steps = history.steps
+    middle = total[np.searchsorted(steps, (steps[0] + steps[-1]) // 2, side="right") - 1]
+    fall = early / total[-1]
+    if fall >= COLLAPSED and middle / total[-1] >= fall**STILL_FALLING:
+        return "float64" not in history.dtypes
+    place = start_of_streak(total * PLUNGE <= early, len(total))
+    return bool(
+        5 <= place < len(total) - 1
+        and steps[place] - steps[place - 1] <= 10
+        and total[place - 5 : place].min() >= max(total[place] * PLUNGE, early / 10)
+    )

@@ -1,0 +1,24 @@
+"""Findings on real training runs. `python -m benchmarks.diagnosis` repeats them over more seeds."""
+
+import pytest
+
+from tests.support.judging import alarms, findings_of, is_found
+from tests.support.trainings import FAULTS, HEALTHY
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_raises_no_warning(tmp_path, name):
+    steps = 21 if "distilgpt2" in name else 40
+    for findings in findings_of(HEALTHY[name], tmp_path, steps=steps):
+        assert alarms(findings) == []
+
+
+@pytest.mark.parametrize("name", [name for name in HEALTHY if "distilgpt2" not in name])
+def test_a_healthy_run_of_five_steps_raises_no_warning(tmp_path, name):
+    assert alarms(findings_of(HEALTHY[name], tmp_path, seed=1, steps=5)[0]) == []
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_one_alarm_at_its_layer_and_step(tmp_path, name):
+    for findings in findings_of(FAULTS[name].case, tmp_path):
+        assert is_found(FAULTS[name], findings), findings
