@@ -76,7 +76,7 @@ def _report(device: Device) -> bool:
         print(f"  {device.label}: {choice.name} kernel, self-check passed, {speed}")
     for name, why in choice.failures.items():
         print(f"    FAILED: the {name} kernel {why}")
-    if choice.name == "triton" and not choice.module.SHARED_ATOMICS:
+    if choice.name == "triton" and choice.module.BALLOTS:
         print("    Triton 3.8 or later compiles this kernel to far fewer instructions.")
     return not choice.failures
 

@@ -67,7 +67,7 @@ def _reduce(values: Array) -> tuple[Array, Array, Array, Array, Array]:
     middle = FIRST_POSITIVE - 0.5
     # A zero goes to the last slot, NaN to the one before, and inf to the one before that.
     special = (clean == 0) * (ZERO_SLOT - middle) + finite * 2 - (values == values)
-    counts = _count(from_middle + special + (middle - 1), SLOTS)
+    counts = _count(from_middle + (middle - 1), special, values, SLOTS)
     left_out = nd.reciprocal(finite) - 1  # inf, or 0 for a finite value
     moments = (
         nd.min(clean + left_out),
@@ -90,10 +90,14 @@ def _bin_counts(group: Group, scratch: Array, low: Array, high: Array, bins: int
         places = values - values if search else nd.floor((values - low) / width - 0.5)
         for step in steps:
             places = places + (values >= (places + step) * width + low) * step
-        counts = counts + _count(nd.minimum(places, bins - 1) + (values - values), bins)
+        counts = counts + _count(nd.minimum(places, bins - 1), values - values, values, bins)
     return counts
 
 
-def _count(places: Array, length: int) -> Array:
-    """How often each whole number below `length` occurs. NaN is left out."""
-    return nd.histogram(places, bins=length, range=(-0.5, length - 0.5))[0]
+def _count(places: Array, shifts: Array, scratch: Array, length: int) -> Array:
+    """How often each whole number below `length` occurs among the sums. NaN is left out.
+
+    Ending in the scratch buffer holds the next chunk back until this one's memory is free.
+    """
+    nd.elemwise_add(places, shifts, out=scratch)
+    return nd.histogram(scratch, bins=length, range=(-0.5, length - 0.5))[0]

@@ -23,9 +23,7 @@ STORED = {
     torch.float64: tl.float64,
 }
 INTERPRETED = not isinstance(triton_programs.sketch_spans, triton.JITFunction)
-# Before 3.8 a histogram takes hundreds of instructions a value, and tall tiles compile slowly.
-SHARED_ATOMICS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
-ROWS = 8 if SHARED_ATOMICS or INTERPRETED else 2
+BALLOTS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
 
 # Spans are whole tiles: short ones if that is needed to fill a large card, else long ones.
 MIN_SPAN, MAX_SPAN, ENOUGH_PROGRAMS = 1 << 15, 1 << 18, 2048
@@ -78,5 +76,5 @@ def _launch(
             table[1:, 0] = ends[:-1]
             on_device = upload(torch.from_numpy(table), results[0].device)
             kernel[int(ends[-1]), windows](
-                on_device, len(table), span, *results, STORED[dtype], ROWS, **options
+                on_device, len(table), span, *results, STORED[dtype], BALLOTS, **options
             )

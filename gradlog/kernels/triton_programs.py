@@ -6,8 +6,9 @@ One launch serves many tensors of one dtype. `table` has a row of (first program
 owner) for each, and a program reads `span` values of one of them. It counts them in shared memory
 under their top 12 bits, then adds the few occupied counts to the owner's row in global memory.
 
-A thread takes ROWS values at a time, and four times as many in the quick pass. With 8 rows that
-stays within 128 registers, so two programs share a multiprocessor.
+BALLOTS is true before Triton 3.8, where a histogram is made of warp ballots and costs in proportion
+to its length. The quick pass then counts keys modulo 32 octaves, and the other loops take fewer
+values at a time so that they compile quickly.
 """
 
 import triton
@@ -17,6 +18,9 @@ from gradlog import sketch
 
 WARPS = 8
 THREADS = tl.constexpr(32 * WARPS)
+# 32 values a thread stay within 128 registers, so two programs share a multiprocessor.
+TILE = tl.constexpr(32 * 32 * WARPS)
+FOLD = tl.constexpr(256)
 SLOTS = tl.constexpr(sketch.SLOTS)
 SIGN = tl.constexpr(sketch.FIRST_POSITIVE)
 LAST_FINITE_KEY = tl.constexpr(0x7F7)
@@ -71,13 +75,13 @@ def _top_bits(values):
 
 
 @triton.jit
-def _counted(keys):
+def _counted(keys, LENGTH: tl.constexpr):
     """With no mask and keys provably in range, the increment is the constant 1.
 
     From sm_80 that selects an instruction that merges a warp's equal keys, so zeros and constant
     data do not queue on one address.
     """
-    return tl.histogram(tl.reshape(keys & (SLOTS - 1), [keys.numel]), SLOTS)
+    return tl.histogram(tl.reshape(keys & (LENGTH - 1), [keys.numel]), LENGTH)
 
 
 @triton.jit
@@ -87,34 +91,75 @@ def _tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _quick_pass(address, size, STORED: tl.constexpr, PER_THREAD: tl.constexpr):
-    """Whole tiles from an aligned address, in float32, trusting that the values are ordinary."""
-    AT_ONCE: tl.constexpr = 128 // STORED.primitive_bitwidth
-    COLUMNS: tl.constexpr = THREADS * AT_ONCE
-    ROWS: tl.constexpr = PER_THREAD // AT_ONCE
-    source = tl.multiple_of(address.to(tl.pointer_type(STORED)), 16)
-    done = size // (ROWS * COLUMNS) * (ROWS * COLUMNS)
-    counts = tl.zeros([SLOTS], tl.int32)
-    low, high = tl.full([THREADS], INF, tl.float32), tl.full([THREADS], -INF, tl.float32)
-    total, squares = tl.zeros([THREADS], tl.float32), tl.zeros([THREADS], tl.float32)
-    tile = _tile(ROWS, COLUMNS)
-    upcoming = tl.load(source + tile, tile < done)
-    for end in range(ROWS * COLUMNS, done + 1, ROWS * COLUMNS):
-        values = _widened(upcoming)
-        # The next tile is on its way while this one is counted.
-        upcoming = tl.load(source + end + tile, tile < done - end)
-        own = tl.reshape(values, [ROWS, THREADS, AT_ONCE])
-        low = tl.minimum(low, tl.min(tl.min(own, 2), 0))
-        high = tl.maximum(high, tl.max(tl.max(own, 2), 0))
-        total += tl.sum(tl.sum(own, 2), 0)
-        squares += tl.sum(tl.sum(own * own, 2), 0)
-        counts += _counted(tl.where(values == 0, ZERO_KEY, _top_bits(values)))
-    return done, counts, tl.min(low, 0), tl.max(high, 0), tl.sum(total, 0), tl.sum(squares, 0)
+def _add_counts(row, keys, counts):
+    slots = tl.where(keys < SIGN, keys + SIGN, SLOTS - 1 - keys)
+    tl.atomic_add(row + slots, counts, (counts != 0) & (keys != UNUSED_KEY), sem="relaxed")
 
 
 @triton.jit
-def _careful_pass(source, size, head, done, counts, ROWS: tl.constexpr):
+def _add_moments(moments, low, high, total, squares):
+    tl.atomic_min(moments, low.to(tl.float64), sem="relaxed")
+    tl.atomic_max(moments + 1, high.to(tl.float64), sem="relaxed")
+    tl.atomic_add(moments + 2, total.to(tl.float64), sem="relaxed")
+    tl.atomic_add(moments + 3, squares.to(tl.float64), sem="relaxed")
+
+
+@triton.jit
+def _quick_pass(address, size, row, moments, STORED: tl.constexpr, BALLOTS: tl.constexpr):
+    """Whole tiles from an aligned address, in float32. Returns how many values it added.
+
+    It trusts that the values are ordinary, and adds none if they turn out not to be.
+    """
+    AT_ONCE: tl.constexpr = 128 // STORED.primitive_bitwidth
+    ROWS: tl.constexpr = TILE // THREADS // AT_ONCE
+    LENGTH: tl.constexpr = 2 * FOLD if BALLOTS else SLOTS
+    source = tl.multiple_of(address.to(tl.pointer_type(STORED)), 16)
+    done, tile = size // TILE * TILE, _tile(ROWS, THREADS * AT_ONCE)
+    counts, zeros = tl.zeros([LENGTH], tl.int32), tl.zeros([THREADS], tl.int32)
+    lows, highs = tl.full([THREADS], INF, tl.float32), tl.full([THREADS], -INF, tl.float32)
+    totals, all_squares = tl.zeros([THREADS], tl.float32), tl.zeros([THREADS], tl.float32)
+    smallest = lows
+    upcoming = tl.load(source + tile, tile < done)
+    for end in range(TILE, done + 1, TILE):
+        values = tl.reshape(_widened(upcoming), [ROWS, THREADS, AT_ONCE])
+        # The next tile is on its way while this one is counted.
+        upcoming = tl.load(source + end + tile, tile < done - end)
+        lows = tl.minimum(lows, tl.min(tl.min(values, 2), 0))
+        highs = tl.maximum(highs, tl.max(tl.max(values, 2), 0))
+        totals += tl.sum(tl.sum(values, 2), 0)
+        all_squares += tl.sum(tl.sum(values * values, 2), 0)
+        bits, is_zero = _top_bits(values), values == 0
+        if BALLOTS:
+            zeros += tl.sum(tl.sum(is_zero.to(tl.int32), 2), 0)
+            magnitudes = tl.where(is_zero, INF, tl.abs(values))
+            smallest = tl.minimum(smallest, tl.min(tl.min(magnitudes, 2), 0))
+            counts += _counted((bits & (FOLD - 1)) + tl.where(values < 0, FOLD, 0), LENGTH)
+        else:
+            counts += _counted(tl.where(is_zero, ZERO_KEY, bits), LENGTH)
+    low, high, squares = tl.min(lows, 0), tl.max(highs, 0), tl.sum(all_squares, 0)
+    # NaN, inf, overflow and underflow all show in the sum of squares.
+    all_zero = (squares == 0) & (low == 0) & (high == 0)
+    ordinary = all_zero | ((squares >= LEAST_SQUARES) & (squares < INF))
+    keys = tl.arange(0, LENGTH)
+    if BALLOTS:
+        # Folded keys name their buckets if the magnitudes span less than a fold.
+        largest = _top_bits(tl.maximum(tl.abs(low), tl.abs(high)))
+        ordinary &= largest - _top_bits(tl.min(smallest, 0)) < FOLD
+        zero_count = tl.sum(zeros, 0)
+        counts -= tl.where(keys == 0, zero_count, 0)
+        keys = largest - ((largest - keys) & (FOLD - 1)) + tl.where(keys < FOLD, 0, SIGN)
+    if ordinary:
+        _add_counts(row, keys, counts)
+        _add_moments(moments, low, high, tl.sum(totals, 0), squares)
+        if BALLOTS:
+            tl.atomic_add(row + SIGN + ZERO_KEY, zero_count, sem="relaxed")
+    return tl.where(ordinary, done, 0)
+
+
+@triton.jit
+def _careful_pass(source, size, head, done, row, moments, ROWS: tl.constexpr):
     """Any values at any address, summed in float64. Leaves out `done` values after `head`."""
+    counts = tl.zeros([SLOTS], tl.int32)
     low, high = tl.full([THREADS], INF, tl.float64), tl.full([THREADS], -INF, tl.float64)
     total, squares = tl.zeros([THREADS], tl.float64), tl.zeros([THREADS], tl.float64)
     for start in range(0, size - done, ROWS * THREADS):
@@ -130,53 +175,34 @@ def _careful_pass(source, size, head, done, counts, ROWS: tl.constexpr):
         keys = _top_bits(values)
         keys = (keys & SIGN) | tl.minimum(keys & (SIGN - 1), LAST_FINITE_KEY)
         keys = tl.where(finite, keys, tl.where(values == values, INF_KEY, NAN_KEY))
-        counts += _counted(tl.where(inside, tl.where(values == 0, ZERO_KEY, keys), UNUSED_KEY))
-    return counts, tl.min(low, 0), tl.max(high, 0), tl.sum(total, 0), tl.sum(squares, 0)
-
-
-@triton.jit
-def _add_moments(row, low, high, total, squares):
-    tl.atomic_min(row, low.to(tl.float64), sem="relaxed")
-    tl.atomic_max(row + 1, high.to(tl.float64), sem="relaxed")
-    tl.atomic_add(row + 2, total.to(tl.float64), sem="relaxed")
-    tl.atomic_add(row + 3, squares.to(tl.float64), sem="relaxed")
+        keys = tl.where(inside, tl.where(values == 0, ZERO_KEY, keys), UNUSED_KEY)
+        counts += _counted(keys, SLOTS)
+    _add_counts(row, tl.arange(0, SLOTS), counts)
+    _add_moments(moments, tl.min(low, 0), tl.max(high, 0), tl.sum(total, 0), tl.sum(squares, 0))
 
 
 @triton.jit(do_not_specialize=["pieces", "span", "bins"])
 def sketch_spans(
-    table, pieces, span, all_counts, all_moments, bins, STORED: tl.constexpr, ROWS: tl.constexpr
+    table, pieces, span, all_counts, all_moments, bins, STORED: tl.constexpr, BALLOTS: tl.constexpr
 ):
     address, size, owner, head = _own_span(table, pieces, span, STORED)
-    moments = all_moments + owner * 4
-    if tl.float64 == STORED:
-        done, counts = size * 0, tl.zeros([SLOTS], tl.int32)
-    else:
-        aligned = address + head * (STORED.primitive_bitwidth // 8)
-        quick = _quick_pass(aligned, size - head, STORED, 4 * ROWS)
-        done, counts, low, high, total, squares = quick
-        # NaN, inf, overflow and underflow all show in the sum of squares.
-        all_zero = (squares == 0) & (low == 0) & (high == 0)
-        if all_zero | ((squares >= LEAST_SQUARES) & (squares < INF)):
-            _add_moments(moments, low, high, total, squares)
-        else:
-            done, counts = size * 0, tl.zeros([SLOTS], tl.int32)
+    row, moments = all_counts + owner * (SLOTS + bins), all_moments + owner * 4
+    done = size * 0
+    if tl.float64 != STORED:  # noqa: SIM102 (this test is settled when compiling)
+        if size - head >= TILE:
+            aligned = address + head * (STORED.primitive_bitwidth // 8)
+            done = _quick_pass(aligned, size - head, row, moments, STORED, BALLOTS)
     if done < size:
         source = address.to(tl.pointer_type(STORED))
-        counts, least, most, rest, rest_squares = _careful_pass(
-            source, size, head, done, counts, ROWS
-        )
-        _add_moments(moments, least, most, rest, rest_squares)
-    keys = tl.arange(0, SLOTS)
-    slots = tl.where(keys < SIGN, keys + SIGN, SLOTS - 1 - keys)
-    occupied = (counts != 0) & (keys != UNUSED_KEY)
-    tl.atomic_add(all_counts + owner * (SLOTS + bins) + slots, counts, occupied, sem="relaxed")
+        _careful_pass(source, size, head, done, row, moments, 2 if BALLOTS else 8)
 
 
 @triton.jit(do_not_specialize=["pieces", "span", "bins"])
 def bin_spans(
-    table, pieces, span, all_counts, all_moments, bins, STORED: tl.constexpr, ROWS: tl.constexpr
+    table, pieces, span, all_counts, all_moments, bins, STORED: tl.constexpr, BALLOTS: tl.constexpr
 ):
     """Counts one window of equal-width bins. Edges are exact only if compiled without fusion."""
+    ROWS: tl.constexpr = 2 if BALLOTS else 8
     address, size, owner, _ = _own_span(table, pieces, span, STORED)
     source = address.to(tl.pointer_type(STORED))
     low, high = tl.load(all_moments + owner * 4), tl.load(all_moments + owner * 4 + 1)
@@ -203,7 +229,7 @@ def bin_spans(
             found = nearest_edge.to(tl.int32) - (values < nearest_edge * width + low).to(tl.int32)
         keys = tl.minimum(found, bins - 1) - first_bin
         wanted = (offsets < size) & (tl.abs(narrow) < INF) & (keys >= 0) & (keys < WINDOW)
-        counts += _counted(tl.where(wanted, keys, WINDOW))
+        counts += _counted(tl.where(wanted, keys, WINDOW), SLOTS)
     slots = tl.arange(0, SLOTS)
     row = all_counts + owner * (SLOTS + bins) + SLOTS + first_bin
     tl.atomic_add(row + slots, counts, (counts != 0) & (slots < WINDOW), sem="relaxed")

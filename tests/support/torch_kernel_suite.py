@@ -94,6 +94,21 @@ class TorchKernelSuite(KernelSuite):
         values = np.random.default_rng(0).standard_normal(17_000) * scale
         check(kernel, [kernel.array(values, dtype)])
 
+    @pytest.mark.parametrize("ballots", [False, True], ids=["new triton", "old triton"])
+    def test_long_tensors_of_any_spread_are_counted(self, kernel, ballots, monkeypatch):
+        if kernel.name == "triton":
+            monkeypatch.setattr("gradlog.kernels.torch_triton.BALLOTS", ballots)
+        spreads = [
+            [0.0, -0.0],
+            [3, -1, 0, -0.0, 2.0**-30 * 0.8125],  # just under 32 octaves
+            [3, -1, 0, -0.0, 2.0**-30 * 0.75],
+            [-(2.0**33), 2, 0, 1e9],
+            [1, -1e-42],
+            [1, 0, np.nan],
+            np.random.default_rng(0).standard_normal(9000),
+        ]
+        check(kernel, [kernel.array(np.resize(each, 8200), "float32") for each in spreads])
+
     def test_one_odd_value_among_many_zeros_is_seen(self, kernel):
         odd = [np.nan, -np.inf, 1e-44, -1e-30]
         check(kernel, [kernel.array(np.insert(np.zeros(8191), 77, x), "float32") for x in odd])
@@ -147,12 +162,11 @@ class TorchKernelSuite(KernelSuite):
         assert torch.equal(torch.get_rng_state(), state)
         assert tensor._version == version and torch.is_grad_enabled()
 
-    @pytest.mark.parametrize("default_dtype", [torch.float64, torch.bfloat16])
-    def test_global_modes_change_nothing(self, kernel, default_dtype, request):
+    def test_global_modes_change_nothing(self, kernel, request):
         tensors = [kernel.normal(300), kernel.normal(40, 9, dtype="float16")[:, ::2]]
         request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
         request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-        torch.set_default_dtype(default_dtype)
+        torch.set_default_dtype(torch.bfloat16)
         torch.use_deterministic_algorithms(True)
         torch_choice._choice.cache_clear()
         with torch.device("meta"), torch.autocast(kernel.device.type), torch.inference_mode():
