@@ -44,7 +44,7 @@ def inline(log: Log | Run) -> str:
     """The page in a frame, which keeps its styles and scripts apart from the notebook's."""
     return (
         '<iframe title="gradlog" sandbox="allow-scripts" '
-        'style="width:100%;height:720px;border:1px solid #8884;border-radius:6px" '
+        'style="width:100%;height:800px;border:1px solid #8884;border-radius:6px" '
         f'srcdoc="{html.escape(_page(log, INLINE_CELLS))}"></iframe>'
     )
 

@@ -1,6 +1,7 @@
 // Holds the view, and redraws when it or the log changes.
 
 import { fill, html, whenChanged } from "./dom.js";
+import { peakAmong } from "./figures.js";
 import { createHeatmap } from "./heatmap.js";
 import { handleKey } from "./keyboard.js";
 import { createLayerView } from "./layer.js";
@@ -19,19 +20,26 @@ export function mount(source, address) {
   let view = address.read();
   let index;
   let loading;
+  let firstRead = true;
   let scene;
   let updates = 0;
 
-  const toolbar = createToolbar(change);
-  const heatmap = createHeatmap(change);
+  const toolbar = createToolbar({ change, showRun });
+  const heatmap = createHeatmap({ change, openCell });
   const layerView = createLayerView(change);
-  const sidebar = createSidebar({ change, follow, address: address.url });
+  const sidebar = createSidebar({ showRun, follow, address: address.url });
   const main = html("main", {}, heatmap.element, layerView.element);
   const app = html("div", { class: "app", hidden: "" }, toolbar.element, main, sidebar.element);
   const placeholder = html("div", { class: "placeholder" });
   const banner = html("p", { class: "banner", role: "alert", hidden: "" });
-  const laterProgress = html("progress", { class: "later", "aria-label": "Reading new events", hidden: "" });
-  const showEmpty = whenChanged((reading, log) => fill(placeholder, reading ? progress(reading) : emptyState(log)));
+  const laterProgress = html("progress", {
+    class: "later",
+    "aria-label": "Reading new events",
+    hidden: "",
+  });
+  const showEmpty = whenChanged((reading, log) =>
+    fill(placeholder, reading ? progress(reading) : emptyState(log)),
+  );
 
   function change(patch) {
     view = { ...view, ...patch };
@@ -39,10 +47,25 @@ export function mount(source, address) {
     return update();
   }
 
+  /** Choosing the run on the right swaps the two. */
+  function showRun(run) {
+    const versus = run === view.versus ? scene.view.run : view.versus;
+    change({ run, versus, from: undefined, to: undefined });
+  }
+
+  /** Opens a cell's layer, at the most extreme of the steps that the cell covers. */
+  async function openCell(layer, side, [first, last]) {
+    await change({ layer, step: first });
+    const figures = scene?.tracks[side]?.layer?.figures;
+    const peak = figures && first < last ? peakAmong(figures, first, last) : null;
+    if (peak !== null && view.layer === layer) await change({ step: figures.step[peak] });
+  }
+
   /** Opens a finding's layer and step, undoing whatever would hide them. */
   async function follow({ run, ...place }) {
-    const runs = run === view.versus ? {} : { run };
+    const runs = run === scene.view.versus ? {} : { run };
     await change({ ...runs, ...place, filter: undefined, from: undefined, to: undefined });
+    heatmap.seekLayer();
     await change({ toggled: reveal(scene.names, view, view.layer) });
   }
 
@@ -58,7 +81,7 @@ export function mount(source, address) {
       view.run ??= scene?.view.run;
       report(null);
       draw();
-      app.ariaBusy = false;
+      app.ariaBusy = !scene;
     } catch (error) {
       report(error);
     }
@@ -82,7 +105,10 @@ export function mount(source, address) {
 
   function report(error) {
     banner.hidden = !error;
-    const cause = error instanceof TypeError ? `No answer from TensorBoard (${error.message}).` : error?.message;
+    const cause =
+      error instanceof TypeError
+        ? `No answer from TensorBoard (${error.message}).`
+        : error?.message;
     if (error) fill(banner, `${cause} Trying again.`);
   }
 
@@ -91,9 +117,15 @@ export function mount(source, address) {
       if (!index || (!document.hidden && innerWidth)) {
         const { loading: reading, ...latest } = await source.get("index");
         const changed = JSON.stringify(latest) !== JSON.stringify(index);
-        [index, loading] = [latest, reading];
+        // After the first read, a slow search that finds nothing new is not worth showing.
+        firstRead &&= Boolean(reading);
+        [index, loading] = [latest, firstRead || reading?.done < reading?.total ? reading : null];
         if (changed || !banner.hidden || !scene) await update();
-        Object.assign(laterProgress, { hidden: !(scene && loading?.total), max: loading?.total || 1, value: loading?.done ?? 0 });
+        Object.assign(laterProgress, {
+          hidden: !(scene && loading?.total),
+          max: loading?.total || 1,
+          value: loading?.done ?? 0,
+        });
       }
     } catch (error) {
       report(error);

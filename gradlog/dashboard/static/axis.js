@@ -3,10 +3,10 @@
 import { html, svg } from "./dom.js";
 import { whole } from "./format.js";
 
-export const AXIS_HEIGHT = 22;
+export const AXIS_HEIGHT = 25;
 const CHARACTER = 6.5;
 const GAP = 14;
-const TICK_SPACING = 56;
+const TICK_SPACING = 50;
 
 /** The first of 1, 2, 5, 10, 20 and so on that is at least `least`. */
 function roundUnit(least) {
@@ -20,9 +20,11 @@ function tickAt(timeline, slot) {
   const x = timeline.middle(slot);
   if (slot === 0) return { step: first, x, unit: Number.MAX_VALUE };
   const previous = timeline.steps(slot - 1)[1];
-  const back = Math.max(0, slot - 8);
+  const back = Math.max(0, slot - 16);
   const pace = (last - timeline.steps(back)[1]) / (x - timeline.middle(back));
-  const unit = roundUnit(pace * (TICK_SPACING + whole(last).length * 2));
+  const unit = roundUnit(
+    pace * (TICK_SPACING + whole(timeline.steps(timeline.slots - 1)[1]).length * 2),
+  );
   const step = Math.floor(last / unit) * unit;
   if (step <= previous) return [];
   const early = Math.max(0, (first - step) / (first - previous));
@@ -44,13 +46,15 @@ export function stepAxis(timeline, top) {
   }
   return ticks.map(({ step, x, centre }) => [
     svg("line", { class: "tick", x1: x, x2: x, y1: top, y2: top + 4 }),
-    svg("text", { class: "step", x: centre, y: top + 16, "text-anchor": "middle" }, whole(step)),
+    svg("text", { class: "step", x: centre, y: top + 19, "text-anchor": "middle" }, whole(step)),
   ]);
 }
 
 /** Labels for the column left of the charts, which share one scale. `ticks` have `y` and `label`. */
 export function sideLabels(ticks) {
-  return ticks.map(({ y, label }) => html("span", { class: "side-label", style: `top:${y}px` }, label));
+  return ticks.map(({ y, label }) =>
+    html("span", { class: "side-label", style: `top:${y}px` }, label),
+  );
 }
 
 export function gridLines(ticks, width) {
@@ -59,9 +63,7 @@ export function gridLines(ticks, width) {
 
 /** A line through `[x, y]` points that breaks at each null. A lone point shows as a dot. */
 export function linePath(points) {
-  return points
-    .map((point, i) => (point ? `${points[i - 1] ? "L" : "M"}${point}h0` : ""))
-    .join("");
+  return points.map((point, i) => (point ? `${points[i - 1] ? "L" : "M"}${point}h0` : "")).join("");
 }
 
 export function stepMarker(timeline, step, top, bottom) {

@@ -2,7 +2,8 @@
 
 import { COLOURS } from "./scales.js";
 
-const pixel = ([red, green, blue]) => new Uint32Array(Uint8Array.of(red, green, blue, 255).buffer)[0];
+const pixel = ([red, green, blue]) =>
+  new Uint32Array(Uint8Array.of(red, green, blue, 255).buffer)[0];
 
 const PIXELS = COLOURS.map(pixel);
 // These match --nonfinite and --zero in base.css. Stripes keep the first apart from the ramp
@@ -24,6 +25,7 @@ export function membersAt(y, height, count) {
 export function paintCells(canvas, height, series, timeline, scale) {
   const { width } = timeline;
   Object.assign(canvas, { width, height });
+  const roomToSplit = height >= 3 * series.length;
   const image = new ImageData(width, height);
   const pixels = new Uint32Array(image.data.buffer);
   for (let slot = 0; slot < timeline.slots; slot++) {
@@ -40,7 +42,7 @@ export function paintCells(canvas, height, series, timeline, scale) {
         for (let x = left; x < right; x++) pixels[y * width + x] = NONFINITE[+((x + y) % 6 === 0)];
       } else {
         // A cell of several steps shows their peak, and beneath it a trough that is far lower.
-        const lowerThird = ((y * series.length) / height) % 1 >= 2 / 3;
+        const lowerThird = roomToSplit && ((y * series.length) / height) % 1 >= 2 / 3;
         const value = lowerThird && cell.low * WIDE_SPREAD < cell.high ? cell.low : cell.high;
         pixels.fill(colour(value, scale), y * width + left, y * width + right);
       }

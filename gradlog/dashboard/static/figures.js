@@ -2,18 +2,24 @@
 
 import { number, percent, whole } from "./format.js";
 
-/** For each slot, the figures of the picked step, else of its most extreme one; null if none. */
+/** Where `figures` has the picked step, or else the most extreme, from `first` to `last`. */
+export function peakAmong({ step, count, nans, infs, absmax }, first, last, picked) {
+  const rank = (at) =>
+    step[at] === picked ? Infinity : nans[at] + infs[at] ? Number.MAX_VALUE : absmax[at];
+  let best = null;
+  for (let at = 0; step[at] <= last; at++) {
+    if (step[at] >= first && count[at] >= 0 && (best === null || rank(at) > rank(best))) best = at;
+  }
+  return best;
+}
+
+/** The figures of one step for each slot, and null where the tensor was not logged. */
 export function figuresBySlot({ figures }, timeline, picked) {
-  const { step, count, nans, infs, absmax } = figures;
-  const rank = (at) => (step[at] === picked ? Infinity : nans[at] + infs[at] ? Number.MAX_VALUE : absmax[at]);
-  let at = 0;
   return timeline.map((slot) => {
-    const [first, last] = timeline.steps(slot);
-    let best = null;
-    for (; step[at] <= last; at++) {
-      if (step[at] >= first && count[at] >= 0 && (best === null || rank(at) > rank(best))) best = at;
-    }
-    return best === null ? null : Object.fromEntries(Object.entries(figures).map(([key, values]) => [key, values[best]]));
+    const at = peakAmong(figures, ...timeline.steps(slot), picked);
+    return at === null
+      ? null
+      : Object.fromEntries(Object.entries(figures).map(([key, values]) => [key, values[at]]));
   });
 }
 
@@ -23,7 +29,11 @@ export const FIGURES = [
   ["Max", (one, digits) => number(one.max, digits)],
   ["Min", (one, digits) => number(one.min, digits)],
   ["Mean", (one, digits) => number(one.mean, digits)],
-  ["Zeros", (one, digits) => (digits > 3 ? `${whole(one.zeros)} of ${whole(one.count)}` : percent(one.zeros / one.count))],
+  [
+    "Zeros",
+    (one, digits) =>
+      digits > 3 ? `${whole(one.zeros)} of ${whole(one.count)}` : percent(one.zeros / one.count),
+  ],
   ["NaN", (one) => whole(one.nans)],
   ["Inf", (one) => whole(one.infs)],
 ];

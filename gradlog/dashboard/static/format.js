@@ -14,7 +14,8 @@ export function number(value, digits = 3) {
 
 export const percent = (share) => `${number(share * 100)}%`;
 
-export const powerOfTen = (exponent) => (Math.abs(exponent) <= 2 ? number(10 ** exponent) : `1e${exponent}`);
+export const powerOfTen = (exponent) =>
+  Math.abs(exponent) <= 2 ? number(10 ** exponent) : `1e${exponent}`;
 
 export const stepRange = (first, last) =>
   first === last ? `step ${whole(first)}` : `steps ${whole(first)}–${whole(last)}`;

@@ -2,7 +2,7 @@
 
 import { membersAt, paintCells } from "./cells.js";
 import { fill, html, nameText, whenChanged } from "./dom.js";
-import { runLabel, stepRange, whole } from "./format.js";
+import { counted, runLabel, stepRange } from "./format.js";
 import { describeCell } from "./metrics.js";
 import { drawNorm } from "./norm.js";
 import { followPointer } from "./pointer.js";
@@ -10,11 +10,22 @@ import { placeRows, toggle } from "./rows.js";
 
 const MARGIN = 12;
 
-export function createHeatmap(change) {
-  const norm = html("div", { class: "norm" }, html("div", { class: "tracks" }), html("div", { class: "tracks" }));
+export function createHeatmap({ change, openCell }) {
+  const norm = html(
+    "div",
+    { class: "norm" },
+    html("div", { class: "tracks" }),
+    html("div", { class: "tracks" }),
+  );
   const list = html("div", { class: "rows", role: "tree", "aria-label": "Layers in model order" });
-  const note = html("p", { class: "note", role: "status" });
-  const element = html("section", { class: "heatmap", tabindex: -1, onscroll: paintVisible }, norm, list, note);
+  const note = html("p", { class: "absent", role: "status" });
+  const element = html(
+    "section",
+    { class: "heatmap", tabindex: -1, onscroll: paintVisible },
+    norm,
+    list,
+    note,
+  );
   let scene;
   let painted = new Set();
   let shownLayer;
@@ -35,20 +46,26 @@ export function createHeatmap(change) {
         // Dragging across a name selects it, and opens nothing.
         onclick: (event) => (event.detail === 0 || getSelection().isCollapsed) && activate(),
       },
-      nameText(html("span", { class: "dim" }, row.name.slice(0, row.inherited)), row.name.slice(row.inherited)),
-      row.group && html("small", {}, whole(row.count)),
+      nameText(
+        html("span", { class: "dim" }, row.name.slice(0, row.inherited)),
+        row.name.slice(row.inherited),
+      ),
+      row.group && html("small", {}, counted(row.count, "tensor")),
     );
   }
 
   function cells(index, side) {
     const track = () => scene.tracks[side];
-    const cellOf = (name, slot) => track().series.has(name) ? track().timeline.extremes(track().series.get(name), slot) : undefined;
+    const cellOf = (name, slot) =>
+      track().series.has(name)
+        ? track().timeline.extremes(track().series.get(name), slot)
+        : undefined;
     // Of the tensors that share a line of pixels, the one whose colour it has.
     const memberAt = (slot, y) => {
-      const { members, height } = scene.rows[index];
+      const { members, band } = scene.rows[index];
       const high = (name) => (cellOf(name, slot)?.high >= 0 ? cellOf(name, slot).high : -1);
       return members
-        .slice(...membersAt(y, height, members.length))
+        .slice(...membersAt(y, band, members.length))
         .reduce((best, name) => (high(name) > high(best) ? name : best));
     };
     const holder = html("div", { class: "cells" }, html("canvas", { width: 0, height: 0 }));
@@ -59,7 +76,7 @@ export function createHeatmap(change) {
         subtitle: `${runLabel(track().run.name)}, ${stepRange(...track().timeline.steps(slot))}`,
         lines: describeCell(cellOf(memberAt(slot, y), slot), scene.metric),
       }),
-      pick: (slot, y) => ({ layer: memberAt(slot, y), step: track().timeline.steps(slot)[0] }),
+      pick: (slot, y) => openCell(memberAt(slot, y), side, track().timeline.steps(slot)),
       change,
     });
     return holder;
@@ -78,7 +95,9 @@ export function createHeatmap(change) {
         ),
       ),
     );
-    labels().find((one) => one.title === focused)?.focus({ preventScroll: true });
+    labels()
+      .find((one) => one.title === focused)
+      ?.focus({ preventScroll: true });
   });
 
   const labels = () => [...list.children].map((row) => row.firstChild);
@@ -92,7 +111,13 @@ export function createHeatmap(change) {
       painted.add(index);
       list.children[index].querySelectorAll("canvas").forEach((canvas, side) => {
         const { series, timeline } = scene.tracks[side];
-        paintCells(canvas, row.height, row.members.map((name) => series.get(name)), timeline, scene.scale);
+        paintCells(
+          canvas,
+          row.band,
+          row.members.map((name) => series.get(name)),
+          timeline,
+          scene.scale,
+        );
       });
     });
   }
@@ -108,17 +133,19 @@ export function createHeatmap(change) {
     if (index < 0) return void (shownLayer = undefined);
 
     const row = rows[index];
-    const height = row.height / row.members.length;
+    const height = row.band / row.members.length;
     list.children[index].querySelectorAll(".cells").forEach((holder, side) => {
       const { timeline } = tracks[side];
       const slot = timeline.slotOf(view.step);
-      const [left, right] = slot < 0 ? [0, timeline.width] : [timeline.left(slot), timeline.left(slot + 1)];
+      const [left, right] =
+        slot < 0 ? [0, timeline.width] : [timeline.left(slot), timeline.left(slot + 1)];
       const top = row.members.indexOf(view.layer) * height;
       const style = `left:${left}px;width:${right - left}px;top:${top}px;height:${height}px`;
       holder.append(html("div", { class: "cursor", style }));
     });
     const hidden = row.top < element.scrollTop || row.top + row.height > element.scrollTop + room();
-    if (hidden && view.layer !== shownLayer) element.scrollTop = row.top + (row.height - room()) / 2;
+    if (hidden && view.layer !== shownLayer)
+      element.scrollTop = row.top + (row.height - room()) / 2;
     shownLayer = view.layer;
   }
 
@@ -127,7 +154,15 @@ export function createHeatmap(change) {
 
     /** The width of each run's chart, once the grid has its columns. */
     trackWidth() {
-      return Math.max(1, Math.floor(parseFloat(getComputedStyle(norm.firstChild).gridTemplateColumns.split(" ")[1])));
+      return Math.max(
+        1,
+        Math.floor(parseFloat(getComputedStyle(norm.firstChild).gridTemplateColumns.split(" ")[1])),
+      );
+    },
+
+    /** Makes the next drawing scroll to the open layer, as it does for a newly opened one. */
+    seekLayer() {
+      shownLayer = undefined;
     },
 
     draw(next) {
@@ -142,7 +177,13 @@ export function createHeatmap(change) {
       rows.forEach((row, index) => (list.children[index].style.height = `${row.height}px`));
       note.hidden = rows.length > 0;
       if (tracks.some(({ series }) => series.size)) fill(note, `No name matches “${view.filter}”.`);
-      else if (metric.option) fill(note, "This was not logged. Pass ", html("code", {}, metric.option), " to GradLogger.");
+      else if (metric.option)
+        fill(
+          note,
+          "This was not logged. Pass ",
+          html("code", {}, metric.option),
+          " to GradLogger.",
+        );
       else fill(note, "No gradient was logged. The Skipped list says why.");
       markSelection();
       painted = new Set();

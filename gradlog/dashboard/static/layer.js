@@ -9,14 +9,29 @@ import { followPointer } from "./pointer.js";
 import { Timeline } from "./timeline.js";
 
 function figureTable(sides, step) {
-  const columns = sides.map(({ timeline, figures }) => figures[timeline.slotOf(step)] ?? (step === undefined ? figures.findLast(Boolean) : null));
+  const columns = sides.map(
+    ({ timeline, figures }) =>
+      figures[timeline.slotOf(step)] ?? (step === undefined ? figures.findLast(Boolean) : null),
+  );
   const line = (label, cell) =>
-    html("tr", {}, html("th", { scope: "row" }, label), columns.map((one) => html("td", {}, one ? cell(one, 3) : "–")));
+    html(
+      "tr",
+      {},
+      html("th", { scope: "row" }, label),
+      columns.map((one) => html("td", {}, one ? cell(one, 3) : "–")),
+    );
   return html(
     "table",
     { class: "figures" },
     sides.length > 1 &&
-      html("tr", {}, html("td"), sides.map(({ run }) => html("th", { scope: "col", title: run.name }, nameText(runLabel(run.name))))),
+      html(
+        "tr",
+        {},
+        html("td"),
+        sides.map(({ run }) =>
+          html("th", { scope: "col", title: run.name }, nameText(runLabel(run.name))),
+        ),
+      ),
     line("Step", (one) => whole(one.step)),
     FIGURES.map(([label, cell]) => line(label, cell)),
   );
@@ -38,7 +53,12 @@ export function createLayerView(change) {
   const charts = html("div", { class: "tracks" });
   const close = html(
     "button",
-    { class: "close", "aria-label": "Close the layer view", title: "Close (Esc)", onclick: () => change({ layer: undefined, step: undefined }) },
+    {
+      class: "close",
+      "aria-label": "Close the layer view",
+      title: "Close (Esc)",
+      onclick: () => change({ layer: undefined, step: undefined }),
+    },
     "×",
   );
   const key = html(
@@ -47,8 +67,15 @@ export function createLayerView(change) {
     html("span", {}, html("i", { class: "swatch density" }), "share of elements"),
     html("span", {}, html("i", { class: "swatch peak" }), "largest"),
   );
-  const element = html("section", { class: "layer", "aria-label": "Layer view", hidden: "" }, html("header", {}, title, key, close), charts);
-  const retitle = whenChanged((name, detail) => fill(title, nameText(name), html("small", {}, detail)));
+  const element = html(
+    "section",
+    { class: "layer", "aria-label": "Layer view", hidden: "" },
+    html("header", {}, title, key, close),
+    charts,
+  );
+  const retitle = whenChanged((name, detail) =>
+    fill(title, nameText(name), html("small", {}, detail)),
+  );
 
   return {
     element,
@@ -62,19 +89,28 @@ export function createLayerView(change) {
       });
       const chart = (side) => {
         const { layer, timeline, figures } = side;
-        if (!layer) return html("p", { class: "note" }, `No ${metric.subject} of this name in this run.`);
+        if (!layer)
+          return html("p", { class: "absent" }, `No ${metric.subject} of this name in this run.`);
         const plot = drawDistribution(layer, timeline, axis, figures, view.step);
         followPointer(plot, {
           timeline: () => timeline,
           describe: (slot) => describe(view.layer, side, slot),
-          pick: (slot) => ({ step: figures[slot]?.step ?? timeline.steps(slot)[0] }),
+          pick: (slot) => change({ step: figures[slot]?.step ?? timeline.steps(slot)[0] }),
           change,
         });
         return plot;
       };
       const size = sides.flatMap(({ figures }) => figures).find(Boolean)?.count;
-      retitle(view.layer, `${metric.subject} magnitudes${size ? `, ${counted(size, "element")}` : ""}`);
-      const side = html("div", { class: "side" }, figureTable(sides, view.step), layers.length > 0 && sideLabels(axis.labels));
+      retitle(
+        view.layer,
+        `${metric.subject} magnitudes${size ? `, ${counted(size, "element")}` : ""}`,
+      );
+      const side = html(
+        "div",
+        { class: "side" },
+        figureTable(sides, view.step),
+        layers.length > 0 && sideLabels(axis.labels),
+      );
       fill(charts, side, sides.map(chart), layers.length > 0 && limitNames(axis));
     },
   };

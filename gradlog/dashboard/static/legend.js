@@ -6,7 +6,8 @@ import { RAMP } from "./scales.js";
 export function legend(scale) {
   const gradient = `background:linear-gradient(90deg,${RAMP.map((colour) => `rgb(${colour})`)})`;
   const swatch = (kind, text) => html("span", {}, html("i", { class: `swatch ${kind}` }), text);
-  const beyond = (place) => (place === 0 && scale.below ? "≤" : place === 1 && scale.above ? "≥" : "");
+  const beyond = (place) =>
+    place === 0 && scale.below ? "≤" : place === 1 && scale.above ? "≥" : "";
   // Both ends are labelled, and evenly spaced ticks between them where the decades allow.
   const all = scale.ticks(Infinity);
   const last = all.length - 1;

@@ -8,7 +8,11 @@ export const METRICS = {
   absmax: { label: "Largest magnitude", subject: "gradient" },
   zero_share: { label: "Zero share", subject: "gradient", share: true },
   update_ratio: { label: "Update ratio", subject: "update", option: "updates=True" },
-  hidden: { label: "Hidden-layer gradient", subject: "output gradient", option: "activations=True" },
+  hidden: {
+    label: "Hidden-layer gradient",
+    subject: "output gradient",
+    option: "activations=True",
+  },
   weight: { label: "Weight RMS", subject: "weight", option: "weights=True" },
 };
 

@@ -30,7 +30,12 @@ export function drawNorm(element, { tracks, view }, change) {
     const line = cells.map(({ high }, slot) => (Number.isFinite(high) ? point(slot, high) : null));
     const plot = svg(
       "svg",
-      { class: "plot", height: BOTTOM + AXIS_HEIGHT, role: "img", "aria-label": `Global norm of ${run.name}` },
+      {
+        class: "plot",
+        height: BOTTOM + AXIS_HEIGHT,
+        role: "img",
+        "aria-label": `Global norm of ${run.name}`,
+      },
       gridLines(ticks, timeline.width),
       cells.map(({ high, low }, slot) =>
         high === Infinity
@@ -48,7 +53,7 @@ export function drawNorm(element, { tracks, view }, change) {
         subtitle: stepRange(...timeline.steps(slot)),
         lines: describeCell(cells[slot], { label: "Global norm" }),
       }),
-      pick: (slot) => ({ step: timeline.steps(slot)[0] }),
+      pick: (slot) => change({ step: timeline.steps(slot)[0] }),
       change,
     });
     return plot;
@@ -63,10 +68,19 @@ export function drawNorm(element, { tracks, view }, change) {
         "h2",
         {},
         nameText(runLabel(run.name)),
-        html("small", {}, timeline.slots ? counted(run.steps, "logged step") : "no steps in this range"),
+        html(
+          "small",
+          {},
+          timeline.slots ? counted(run.steps, "logged step") : "no steps in this range",
+        ),
       ),
     ),
   );
-  const side = html("div", { class: "side" }, html("h3", {}, "Global norm"), sideLabels([...ticks, { y: BOTTOM + 12.5, label: "step" }]));
+  const side = html(
+    "div",
+    { class: "side" },
+    html("h3", {}, "Global norm"),
+    sideLabels([...ticks, { y: BOTTOM + 15.5, label: "step" }]),
+  );
   fill(charts, side, tracks.map(chart));
 }

@@ -7,8 +7,18 @@ const megabytes = (bytes) => (bytes / 1e6).toLocaleString("en-US", { maximumFrac
 export function progress({ done, total }) {
   return [
     html("h1", {}, "Reading event files"),
-    html("progress", { "aria-label": "Reading event files", max: total || 1, value: total ? done : null }),
-    html("p", {}, total ? `${megabytes(done)} of ${megabytes(total)} MB` : "Looking for runs"),
+    html("progress", {
+      "aria-label": "Reading event files",
+      max: total || 1,
+      value: total ? done : null,
+    }),
+    html(
+      "p",
+      {},
+      done < total
+        ? `${megabytes(done)} of ${megabytes(total)} MB`
+        : `Looking for ${total ? "faults" : "runs"}`,
+    ),
   ];
 }
 
@@ -16,8 +26,18 @@ export function emptyState({ logdir, problems }) {
   return [
     html("h1", {}, "No gradients logged yet"),
     html("p", {}, "Attach gradlog before your training loop, on PyTorch or MXNet Gluon:"),
-    html("pre", {}, "from gradlog import GradLogger\n\n", html("b", {}, "GradLogger(writer).attach(net)")),
-    html("p", {}, html("code", {}, "writer"), " is your SummaryWriter, or the name of a directory."),
+    html(
+      "pre",
+      {},
+      "from gradlog import GradLogger\n\n",
+      html("b", {}, "GradLogger(writer).attach(net)"),
+    ),
+    html(
+      "p",
+      {},
+      html("code", {}, "writer"),
+      " is your SummaryWriter, or the name of a directory.",
+    ),
     logdir && html("p", {}, "Looked in ", html("code", {}, logdir)),
     problems.map((problem) => html("p", { class: "problem" }, problem)),
   ];

@@ -69,7 +69,9 @@ function openAtFirst(tree, total) {
 export function buildRows(names, { fold, toggled = [] }) {
   let tree = branches(names, 0);
   let shared = 0;
-  if (tree.length === 1 && tree[0].children) [shared, tree] = [tree[0].name.length + 1, tree[0].children];
+  // A group of everything needs no row, unless folding it is the way to see the model at once.
+  if (tree.length === 1 && tree[0].children?.length <= ROWS_AT_FIRST)
+    [shared, tree] = [tree[0].name.length + 1, tree[0].children];
   const atFirst = openAtFirst(tree, names.length);
   const walk = (nodes, depth, inherited) =>
     nodes.flatMap((node) => {
@@ -98,17 +100,21 @@ export function reveal(names, { fold, toggled }, name) {
 const LOWEST = 18;
 const HEADING = 22;
 const TALLEST = 40;
+const THINNEST = 0.1;
 
-/** Gives each row a `top` and `height`, sharing `room` among the tensors where they fit. */
+/** Gives each row a `top`, a `height` and the `band` of it to paint, filling `room` if they fit. */
 export function placeRows(rows, room) {
   const height = (row, unit) =>
-    row.open ? HEADING : Math.max(row.group ? HEADING : LOWEST, Math.floor(row.members.length * unit));
+    row.open
+      ? HEADING
+      : Math.max(row.group ? HEADING : LOWEST, Math.floor(row.members.length * unit));
   const total = (unit) => rows.reduce((sum, row) => sum + height(row, unit), 0);
   let unit = TALLEST;
-  while (unit > 1 && total(unit) > room) unit -= 0.25;
+  while (unit > THINNEST && total(unit) > room) unit *= 0.98;
   let top = 0;
   for (const row of rows) {
     Object.assign(row, { top, height: height(row, unit) });
+    row.band = row.group ? row.height - 1 : row.height; // a line over it could hide a tensor
     top += row.height;
   }
 }

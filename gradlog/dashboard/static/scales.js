@@ -4,14 +4,23 @@ import { percent, powerOfTen } from "./format.js";
 
 // Viridis (public domain): even in lightness, and readable with any colour vision.
 export const RAMP = [
-  [68, 1, 84], [71, 45, 123], [59, 82, 139], [44, 114, 142], [33, 145, 140],
-  [40, 174, 128], [94, 201, 98], [173, 220, 48], [253, 231, 37],
+  [68, 1, 84],
+  [71, 45, 123],
+  [59, 82, 139],
+  [44, 114, 142],
+  [33, 145, 140],
+  [40, 174, 128],
+  [94, 201, 98],
+  [173, 220, 48],
+  [253, 231, 37],
 ];
 
 export const COLOURS = Array.from({ length: 256 }, (_, level) => {
   const along = (level / 255) * (RAMP.length - 1);
   const stop = Math.min(Math.floor(along), RAMP.length - 2);
-  return RAMP[stop].map((from, i) => Math.round(from + (RAMP[stop + 1][i] - from) * (along - stop)));
+  return RAMP[stop].map((from, i) =>
+    Math.round(from + (RAMP[stop + 1][i] - from) * (along - stop)),
+  );
 });
 
 export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);

@@ -6,11 +6,18 @@ import { colourScale, SHARE_SCALE } from "./scales.js";
 
 /** The view with its gaps filled, and without runs that the log lacks. */
 function complete(view, runs) {
-  const named = (name) => runs.find((run) => run.name === name);
-  const run = named(view.run) ?? runs.reduce((worst, other) => (other.rank > worst.rank ? other : worst));
-  const versus = named(view.versus) === run ? undefined : named(view.versus);
+  const run =
+    runs.find(({ name }) => name === view.run) ??
+    runs.reduce((worst, other) => (other.rank > worst.rank ? other : worst));
+  // A log of just two runs starts with both. An empty `versus` asks for one.
+  const others = runs.filter((other) => other !== run);
+  const both = view.versus === undefined && others.length === 1;
+  const versus = others.find((other) => both || other.name === view.versus);
   const metric = Object.hasOwn(METRICS, view.metric) ? view.metric : (run.metrics[0] ?? "rms");
-  return { shown: versus ? [run, versus] : [run], view: { ...view, run: run.name, versus: versus?.name, metric } };
+  return {
+    shown: versus ? [run, versus] : [run],
+    view: { ...view, run: run.name, versus: versus?.name, metric },
+  };
 }
 
 async function loadTrack(source, run, { metric, layer: name, from, to }) {
@@ -21,8 +28,12 @@ async function loadTrack(source, run, { metric, layer: name, from, to }) {
   ]);
   const columns = flow.firsts.length;
   const row = (values, at) => values.subarray(at * columns, (at + 1) * columns);
-  const series = new Map(flow.names.map((one, at) => [one, { high: row(flow.high, at), low: row(flow.low, at) }]));
-  const layer = series.has(name) ? await source.get("layer", { ...identity, kind: flow.kind, name, from, to }) : null;
+  const series = new Map(
+    flow.names.map((one, at) => [one, { high: row(flow.high, at), low: row(flow.low, at) }]),
+  );
+  const layer = series.has(name)
+    ? await source.get("layer", { ...identity, kind: flow.kind, name, from, to })
+    : null;
   return { run, notes, flow, series, layer };
 }
 
@@ -35,5 +46,15 @@ export async function loadScene(source, { runs, problems }, wanted) {
   const metric = METRICS[view.metric];
   const values = tracks.flatMap(({ series }) => names.map((name) => series.get(name)?.high ?? []));
   const scale = metric.share ? SHARE_SCALE : colourScale(values);
-  return { runs, problems, view, tracks, names, longestName, metric, scale, rows: buildRows(names, view) };
+  return {
+    runs,
+    problems,
+    view,
+    tracks,
+    names,
+    longestName,
+    metric,
+    scale,
+    rows: buildRows(names, view),
+  };
 }

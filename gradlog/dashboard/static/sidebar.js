@@ -18,19 +18,29 @@ const heading = (text, count) => html("h2", {}, text, count > 0 && html("small",
 // Built on opening, since a frozen model may list thousands.
 function nameList(summary, names) {
   const list = html("ul", { class: "names" });
-  const ontoggle = () => fill(list, names.map((name) => html("li", {}, name)));
+  const ontoggle = () =>
+    fill(
+      list,
+      names.map((name) => html("li", {}, name)),
+    );
   return html("details", { ontoggle }, html("summary", {}, summary), list);
 }
 
-export function createSidebar({ change, follow, address }) {
-  const sections = ["findings", "others", "problems", "skipped"].map((name) => html("section", { class: name }));
+export function createSidebar({ showRun, follow, address }) {
+  const sections = ["findings", "others", "problems", "skipped"].map((name) =>
+    html("section", { class: name }),
+  );
   const [findings, others, problems, skipped] = sections;
   const help = html(
     "details",
     { class: "help" },
     html("summary", {}, "Mouse and keyboard"),
     html("p", {}, "Click a cell to open its layer. Drag across a chart to zoom."),
-    html("dl", {}, KEYS.map(([keys, effect]) => [html("dt", {}, html("kbd", {}, keys)), html("dd", {}, effect)])),
+    html(
+      "dl",
+      {},
+      KEYS.map(([keys, effect]) => [html("dt", {}, html("kbd", {}, keys)), html("dd", {}, effect)]),
+    ),
   );
 
   function card(finding, severalRuns, first) {
@@ -46,12 +56,22 @@ export function createSidebar({ change, follow, address }) {
       html(
         "a",
         { href: address(link), onclick },
-        html("span", { class: "kind" }, html("b", {}, KINDS[kind] ?? kind), html("span", { class: "severity" }, severity)),
+        html(
+          "span",
+          { class: "kind" },
+          html("b", {}, KINDS[kind] ?? kind),
+          html("span", { class: "severity" }, severity),
+        ),
         html("span", { class: "place" }, name),
         html("small", {}, `${severalRuns ? `${runLabel(run)}, ` : ""}step ${whole(step)}`),
       ),
       html("p", {}, message),
-      html("details", { open: first && severity !== "note" && "" }, html("summary", {}, "What to try"), html("p", {}, advice)),
+      html(
+        "details",
+        { open: first && severity !== "note" && "" },
+        html("summary", {}, "What to try"),
+        html("p", {}, advice),
+      ),
       tensors.length > 1 && nameList(`${counted(tensors.length, "tensor")} affected`, tensors),
     );
   }
@@ -69,21 +89,43 @@ export function createSidebar({ change, follow, address }) {
       others,
       runs.length > 0 && heading("In other runs"),
       runs.map(([name, faults]) =>
-        html("button", { onclick: () => change({ run: name, from: undefined, to: undefined }) }, html("span", {}, runLabel(name)), html("small", {}, counted(faults, "finding"))),
+        html(
+          "button",
+          { onclick: () => showRun(name) },
+          html("span", {}, runLabel(name)),
+          html("small", {}, counted(faults, "finding")),
+        ),
       ),
     ),
   );
   const drawProblems = whenChanged((all) =>
-    fill(problems, all.length > 0 && heading("Not read", all.length), all.map((text) => html("p", {}, text))),
+    fill(
+      problems,
+      all.length > 0 && heading("Not read", all.length),
+      all.map((text) => html("p", {}, text)),
+    ),
   );
   const drawSkipped = whenChanged((groups, severalRuns) =>
     fill(
       skipped,
-      heading("Skipped", groups.reduce((sum, { names }) => sum + names.length, 0)),
-      groups.map(({ run, reason, names }) =>
-        nameList([reason, " ", html("small", {}, `${severalRuns ? `${runLabel(run)}, ` : ""}${counted(names.length, "tensor")}`)], names),
+      heading(
+        "Skipped",
+        groups.reduce((sum, { names }) => sum + names.length, 0),
       ),
-      !groups.length && html("p", { class: "dim" }, "Every tensor was logged."),
+      groups.map(({ run, reason, names }) =>
+        nameList(
+          [
+            reason,
+            html(
+              "small",
+              {},
+              `${severalRuns ? `${runLabel(run)}, ` : ""}${counted(names.length, "tensor")}`,
+            ),
+          ],
+          names,
+        ),
+      ),
+      !groups.length && html("p", { class: "dim" }, "Nothing, at the latest step."),
     ),
   );
 
@@ -91,12 +133,22 @@ export function createSidebar({ change, follow, address }) {
     element: html("aside", {}, sections, help),
     draw({ runs, tracks, problems: unread }) {
       const severalRuns = tracks.length > 1;
-      drawFindings(tracks.flatMap(({ notes }) => notes.findings).sort((a, b) => b.rank - a.rank), severalRuns);
+      drawFindings(
+        tracks.flatMap(({ notes }) => notes.findings).sort((a, b) => b.rank - a.rank),
+        severalRuns,
+      );
       drawOthers(
-        runs.filter((run) => run.faults && !tracks.some((track) => track.run.name === run.name)).map(({ name, faults }) => [name, faults]),
+        runs
+          .filter((run) => run.faults && !tracks.some((track) => track.run.name === run.name))
+          .map(({ name, faults }) => [name, faults]),
       );
       drawProblems(unread);
-      drawSkipped(tracks.flatMap(({ run, notes }) => notes.skipped.map((group) => ({ ...group, run: run.name }))), severalRuns);
+      drawSkipped(
+        tracks.flatMap(({ run, notes }) =>
+          notes.skipped.map((group) => ({ ...group, run: run.name })),
+        ),
+        severalRuns,
+      );
     },
   };
 }

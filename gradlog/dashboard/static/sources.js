@@ -11,7 +11,9 @@ function bytes(base64) {
 
 /** The inverse of `to_json` in views.py. */
 function parse(json) {
-  return JSON.parse(json, (_, value) => (value?.dtype ? new ARRAYS[value.dtype](bytes(value.base64).buffer) : value));
+  return JSON.parse(json, (_, value) =>
+    value?.dtype ? new ARRAYS[value.dtype](bytes(value.base64).buffer) : value,
+  );
 }
 
 export function serverSource() {
@@ -43,10 +45,14 @@ export function serverSource() {
 /** The page holds each view once, for all steps, under the key that page.py gives it. */
 export async function embeddedSource(base64) {
   const stream = new Blob([bytes(base64)]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const views = new Map(parse(await new Response(stream).text()).map(([key, view]) => [JSON.stringify(key), view]));
+  const views = new Map(
+    parse(await new Response(stream).text()).map(([key, view]) => [JSON.stringify(key), view]),
+  );
   return {
     live: false,
     get: async (route, { run, metric, kind, name } = {}) =>
-      views.get(JSON.stringify([route, run, metric, kind, name].filter((part) => part !== undefined))) ?? null,
+      views.get(
+        JSON.stringify([route, run, metric, kind, name].filter((part) => part !== undefined)),
+      ) ?? null,
   };
 }

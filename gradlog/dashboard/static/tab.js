@@ -13,7 +13,9 @@ export async function render() {
     STYLESHEETS.map(
       (name) =>
         new Promise((onload) =>
-          document.head.append(html("link", { rel: "stylesheet", href: new URL(name, import.meta.url), onload })),
+          document.head.append(
+            html("link", { rel: "stylesheet", href: new URL(name, import.meta.url), onload }),
+          ),
         ),
     ),
   );

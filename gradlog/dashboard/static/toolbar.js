@@ -6,9 +6,12 @@ import { legend } from "./legend.js";
 import { METRICS } from "./metrics.js";
 
 function menu(label, choose) {
-  const select = html("select", { "aria-label": label, onchange: () => choose(select.value || undefined) });
+  const select = html("select", { "aria-label": label, onchange: () => choose(select.value) });
   const setOptions = whenChanged((options) =>
-    fill(select, options.map(([value, text]) => html("option", { value }, text))),
+    fill(
+      select,
+      options.map(([value, text]) => html("option", { value }, text)),
+    ),
   );
   return {
     element: html("label", {}, html("span", {}, label), select),
@@ -19,8 +22,8 @@ function menu(label, choose) {
   };
 }
 
-export function createToolbar(change) {
-  const run = menu("Run", (name) => change({ run: name, from: undefined, to: undefined }));
+export function createToolbar({ change, showRun }) {
+  const run = menu("Run", showRun);
   const versus = menu("Compare with", (name) => change({ versus: name }));
   const metric = menu("Colour by", (name) => change({ metric: name }));
   const filter = html("input", {
@@ -44,7 +47,14 @@ export function createToolbar(change) {
     element: html(
       "header",
       { class: "toolbar" },
-      html("div", { class: "menus" }, run.element, versus.element, metric.element, html("label", { class: "filter" }, html("span", {}, "Filter names"), filter)),
+      html(
+        "div",
+        { class: "menus" },
+        run.element,
+        versus.element,
+        metric.element,
+        html("label", { class: "filter" }, html("span", {}, "Filter names"), filter),
+      ),
       html("div", { class: "under" }, folding, key, zoom),
     ),
 
@@ -55,11 +65,14 @@ export function createToolbar(change) {
       versus.element.hidden = runs.length < 2;
       const logged = tracks.flatMap((track) => track.run.metrics);
       metric.show(
-        Object.entries(METRICS).map(([name, { label }]) => [name, logged.includes(name) ? label : `${label} (not logged)`]),
+        Object.entries(METRICS).map(([name, { label }]) => [
+          name,
+          logged.includes(name) ? label : `${label} (not logged)`,
+        ]),
         view.metric,
       );
       if (document.activeElement !== filter) filter.value = view.filter ?? "";
-      folding.style.visibility = rows.some((row) => row.group) ? "" : "hidden";
+      for (const one of folding.children) one.disabled = !rows.some((row) => row.group);
       zoom.hidden = view.from === undefined || view.to === undefined;
       if (!zoom.hidden) fill(zoom, `Zoom out from ${stepRange(view.from, view.to)}`);
       fill(key, rows.length > 0 && legend(scale));

@@ -11,7 +11,11 @@ export function showTooltip({ clientX, clientY }, { title, subtitle, lines }) {
     element,
     html("strong", {}, title),
     html("p", {}, subtitle),
-    html("dl", {}, lines.map(([label, value]) => [html("dt", {}, label), html("dd", {}, value)])),
+    html(
+      "dl",
+      {},
+      lines.map(([label, value]) => [html("dt", {}, label), html("dd", {}, value)]),
+    ),
   );
   if (!element.isConnected) document.body.append(element);
   element.hidden = false;
