@@ -65,14 +65,15 @@ def tab_of(page):
     return frame
 
 
-def cell_colours(frame, name, side=0):
-    """The colour of each pixel along the top of a row's heat map, as (red, green, blue, alpha)."""
+def cell_colours(frame, name, side=0, y=1):
+    """The colour (red, green, blue, alpha) of each pixel along a line of a row's heat map."""
     pixels = frame.evaluate(
-        """([name, side]) => {
+        """([name, side, y]) => {
           const label = [...document.querySelectorAll(".label")].find((one) => one.title === name);
           const canvas = label.parentNode.querySelectorAll("canvas")[side];
-          return [...canvas.getContext("2d").getImageData(0, 1, canvas.width, 1).data];
+          const line = (y + canvas.height) % canvas.height;
+          return [...canvas.getContext("2d").getImageData(0, line, canvas.width, 1).data];
         }""",
-        [name, side],
+        [name, side, y],
     )
     return [tuple(pixels[at : at + 4]) for at in range(0, len(pixels), 4)]

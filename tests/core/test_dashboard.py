@@ -1,0 +1,168 @@
+"""What the dashboard serves. It runs under both versions of TensorBoard and of NumPy."""
+
+import base64
+import json
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import gradlog
+from gradlog.analysis.reader import Log
+from gradlog.dashboard import monitor
+from gradlog.dashboard.columns import ALL_STEPS, Columns
+from gradlog.dashboard.views import RunViews, to_json
+from tests.support import logs
+
+# In a process of its own, since MXBoard's protobuf classes may be loaded in this one.
+ASK_THE_PLUGIN = """
+import json, sys
+from tensorboard import errors
+from tensorboard.plugins.base_plugin import TBContext
+from werkzeug.test import Client
+from gradlog.dashboard.plugin import GradlogPlugin
+
+apps = GradlogPlugin(TBContext(logdir=sys.argv[1])).get_plugin_apps()
+while (index := Client(apps["/index"]).get().json).get("loading"):
+    pass
+answers = []
+for route, query in json.loads(sys.argv[2]):
+    try:
+        answers.append(len(Client(apps[route]).get(query_string={"query": query}).data))
+    except errors.PublicError as error:
+        answers.append(type(error).__name__)
+frameworks = sorted({"torch", "mxnet", "numba"} & set(sys.modules))
+print(json.dumps({"index": index, "answers": answers, "frameworks": frameworks}))
+"""
+
+
+def python(*arguments):
+    command = [sys.executable, "-c", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=120).stdout
+
+
+def ask(logdir, *requests):
+    requests = [(route, json.dumps(query)) for route, query in requests]
+    return json.loads(python(ASK_THE_PLUGIN, logdir, json.dumps(requests)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_columns_cover_the_window_and_keep_its_extremes(seed):
+    rng = np.random.default_rng(seed)
+    steps = np.cumsum(rng.integers(1, 50, 200))
+    values = 10 ** rng.uniform(-20, 20, (200, 3))
+    values[rng.random(values.shape) < 0.3] = np.nan
+    nonfinite = rng.random(values.shape) < 0.02
+    start, end = np.sort(rng.choice(steps, 2))
+    most = int(rng.integers(1, 60))
+    columns = Columns(steps, (start, end), most)
+    cells = columns.extremes(values, nonfinite)
+
+    groups = [(steps >= a) & (steps <= b) for a, b in zip(*columns.span.values())]
+    assert len(groups) <= most
+    np.testing.assert_array_equal(np.sum(groups, axis=0), (steps >= start) & (steps <= end))
+    for column, group in enumerate(groups):
+        for tensor in range(3):
+            known = [value for value in values[group, tensor] if value == value] or [np.nan]
+            high = np.inf if nonfinite[group, tensor].any() else max(known)
+            found = cells["high"][tensor, column], cells["low"][tensor, column]
+            np.testing.assert_allclose(found, (high, min(known)), rtol=1e-6)
+
+
+def test_values_beyond_float32_pass_for_neither_zero_nor_inf():
+    values = np.array([[1e-60], [1e60], [0.0]])
+    high = Columns(np.arange(3), ALL_STEPS, 3).extremes(values, values < 0)["high"][0]
+    assert 0 < high[0] < high[1] < np.inf
+    assert high[2] == 0
+
+
+def test_a_reduced_layer_keeps_its_most_extreme_steps(tmp_path):
+    odd = {13: [1.0, -900.0], 31: [np.nan, 1.0]}
+    logs.write(tmp_path, {step: {"w": odd.get(step, [1.0, 1.5])} for step in range(40)})
+    layer = RunViews(gradlog.read(tmp_path)["."]).layer("gradient", "w", ALL_STEPS, 2, 2)
+    assert layer["figures"]["step"].tolist() == [13, 31]
+    assert layer["figures"]["min"].tolist() == [-900, 1]
+    assert layer["exponent"] == 0
+    sent = json.loads(to_json(layer))["shares"]
+    shares = np.frombuffer(base64.b64decode(sent["base64"]), sent["dtype"]).reshape(2, -1)
+    assert shares[:, [0, 9]].tolist() == [[1, 0.5], [1, 0]]
+
+
+def test_routes_serve_only_runs_under_the_logdir_and_load_no_framework(tmp_path):
+    for run in ("logs/inside", "outside"):
+        logs.write(tmp_path / run, {0: {"w": [1.0]}})
+    reply = ask(
+        tmp_path / "logs",
+        ("/flow", {"run": "inside", "metric": "rms"}),
+        ("/flow", {"run": "../outside", "metric": "rms"}),
+        ("/notes", {"run": str(tmp_path / "outside")}),
+        ("/flow", {"run": "inside", "metric": "loss"}),
+        ("/flow", {"run": "inside", "metric": "rms", "from": "soon"}),
+        ("/layer", {"run": "inside", "kind": "gradient", "name": "other"}),
+        ("/notes", None),
+    )
+    assert [run["name"] for run in reply["index"]["runs"]] == ["inside"]
+    assert reply["answers"][0] > 0
+    assert reply["answers"][1:] == ["NotFoundError"] * 3 + ["InvalidArgumentError"] * 3
+    assert reply["frameworks"] == []
+
+
+def test_a_response_stays_under_five_megabytes(tmp_path):
+    tensors = logs.entries({f"layer.{number}.weight": [1.0] for number in range(1000)})
+    logs.write(tmp_path, dict.fromkeys(range(520), tensors))
+    (size,) = ask(tmp_path, ("/flow", {"run": ".", "metric": "rms"}))["answers"]
+    assert 1e6 < size < 5e6
+
+
+@pytest.mark.parametrize("logdir", ["", "s3://bucket/logs"])
+def test_a_logdir_that_is_not_local_is_explained(logdir):
+    assert "one local directory" in ask(logdir)["index"]["problems"][0]
+
+
+def test_a_slow_read_reports_progress_and_then_the_runs(tmp_path, monkeypatch):
+    logs.write(tmp_path, {step: {"w": [1.0]} for step in range(4)})
+    halfway, go_on, refresh = threading.Event(), threading.Event(), Log.refresh
+
+    def slowly(log, progress):
+        return refresh(log, lambda *done: (progress(*done), halfway.set(), go_on.wait(60)))
+
+    monkeypatch.setattr(Log, "refresh", slowly)
+    watched = monitor.Monitor(str(tmp_path))
+    watched.index()
+    assert halfway.wait(60)
+    loading = watched.index()["loading"]
+    assert 0 < loading["done"] < loading["total"]
+    go_on.set()
+    while (index := watched.index())["loading"]:
+        pass
+    assert index["runs"][0]["steps"] == 4
+
+
+def test_a_failure_in_reading_is_shown_and_tried_again(tmp_path, monkeypatch):
+    def loaded():
+        while (index := watched.index())["loading"]:
+            pass
+        return index
+
+    logs.write(tmp_path, {0: {"w": [1.0]}})
+    watched = monitor.Monitor(str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(Log, "refresh", lambda *_: 1 / 0)
+        assert "ZeroDivisionError" in loaded()["problems"][0]
+    assert len(loaded()["runs"]) == 1
+
+
+def test_the_page_needs_no_tensorboard(tmp_path):
+    logs.write(tmp_path, {0: {"w": [1.0]}})
+    script = """
+import sys
+sys.modules.update(tensorboard=None, werkzeug=None)
+import gradlog
+from gradlog.dashboard.page import inline, write_page
+write_page(gradlog.read(sys.argv[1]), sys.argv[1] + "/page.html")
+print(inline(gradlog.read(sys.argv[1])))
+"""
+    assert python(script, tmp_path).startswith(b"<iframe")
+    assert (tmp_path / "page.html").read_text().startswith("<!doctype html>")

@@ -1,0 +1,41 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium
+from tests.support.wheel import install_wheel
+
+expect.set_options(timeout=30_000)
+
+
+# Not for the session: Playwright's event loop would get in the way of tests in other folders.
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    return install_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture
+def errors():
+    """What went wrong in the browser. A test fails if it leaves anything here."""
+    return []
+
+
+@pytest.fixture
+def page(browser, errors):
+    def note_outside(request):
+        if not request.url.startswith(("http://127.0.0.1:", "file:", "data:", "blob:")):
+            errors.append(f"fetched {request.url}")
+
+    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error.stack))
+    page.on("dialog", lambda dialog: (errors.append("a name ran as script"), dialog.dismiss()))
+    page.on("request", note_outside)
+    yield page
+    page.close()
+    assert errors == []
