@@ -21,14 +21,16 @@ class Notices:
     """Warns once per topic."""
 
     def __init__(self) -> None:
-        self.topics: set[str] = set()
+        self.explained = False  # an error has said why steps are missing
+        self._topics: set[str] = set()
 
     def warn(self, topic: str, message: str) -> None:
-        if topic not in self.topics:
-            self.topics.add(topic)
+        if topic not in self._topics:
+            self._topics.add(topic)
             warn(message)
 
     def fault(self, error: Exception) -> None:
+        self.explained = True
         self.warn(
             f"fault {type(error).__name__}",
             f"a step was not logged because of {type(error).__name__}: {error}. Training goes on.",

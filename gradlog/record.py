@@ -38,6 +38,7 @@ REASONS = {
     "stale": "stale gradient: the backward pass did not reach it",
     "not_updated": "no optimizer updated it in this step",
     "empty": "has no elements",
+    "integer": "no gradient: it holds integers or booleans",
     "unreadable": "cannot be read: {}",
     "unseen": "output not seen: {}",
 }

@@ -14,7 +14,16 @@ from gradlog.capture.draft import read_with_numbers as read
 from gradlog.capture.probation import Probation
 from gradlog.capture.publisher import Publisher
 from gradlog.capture.selection import choose, choose_layers
-from gradlog.capture.source import UNSCALED, Item, Parameter, Reading, Role, Scaling, Source
+from gradlog.capture.source import (
+    UNSCALED,
+    Item,
+    LoopError,
+    Parameter,
+    Reading,
+    Role,
+    Scaling,
+    Source,
+)
 from gradlog.capture.steps import Steps
 from gradlog.notices import Notices
 from gradlog.options import Options
@@ -254,11 +263,14 @@ class Attachment:
             why = "an optimizer stepped, but not on this model's parameters: was the model copied?"
         else:
             why = None
-        if why and not any(topic.startswith("fault") for topic in self.notices.topics):
+        if why and not self.notices.explained:
             self.notices.warn("nothing to log", f"nothing was logged: {why}.")
 
     def abandon_step(self, error: Exception) -> None:
         self._draft, self._backward = None, _Backward()
+        self.notices.explained = True
+        if isinstance(error, LoopError) and error.__cause__ is not None:
+            raise error.__cause__ from None
         self.notices.fault(error)
 
     def _is_overflow(self, scaling: Scaling) -> bool:

@@ -39,7 +39,7 @@ class Publisher:
             return None
         if record.origin:
             # A run that stays non-finite is recorded where it turned, then on its schedule.
-            repeated = self._alarmed_step == record.step - 1
+            repeated = self._alarmed_step in (record.step - 1, record.step)
             self._alarmed_step = record.step
             if repeated and not draft.scheduled:
                 return None

@@ -21,6 +21,10 @@ Parameter = Any
 Reading = Callable[[], list[Entry]]
 
 
+class LoopError(Exception):
+    """Carries, as its cause, an error of the user's own computation that a read brought out."""
+
+
 class Item(NamedTuple):
     """A tensor to read, or why it cannot be read."""
 

@@ -19,7 +19,7 @@ from gradlog.probing.target import Target
 from gradlog.record import ACTIVATION, Entry, Skip, skip
 from gradlog.sketch import Sketch
 
-NOT_FLOATING = Skip("integer", "no gradient: it holds integers or booleans")
+NOT_FLOATING = skip("integer")
 NOT_DENSE = skip("unreadable", "it is not a dense array")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -72,4 +73,4 @@ def _cut(sketches: Sequence[Sketch]) -> list[tuple[Floats, Floats]]:
     merged = np.diff(running[np.searchsorted(keys, ends, side="right")], prepend=0).astype(float)
     limits = (_RIGHT[ends & 0x1FFF] / divisors[ends >> 13]).clip(-FLOAT32_MAX, FLOAT32_MAX)
     bounds = np.append(np.searchsorted(ends, rows), len(ends)).tolist()
-    return [(limits[start:end], merged[start:end]) for start, end in zip(bounds, bounds[1:])]
+    return [(limits[start:end], merged[start:end]) for start, end in pairwise(bounds)]

@@ -5,6 +5,7 @@ import struct
 import sys
 import zlib
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import google_crc32c
@@ -58,7 +59,7 @@ class Logged:
         magic, version, *sizes = struct.unpack_from("<4sI4I", packed)
         assert (magic, version) == (b"GLOG", 1)
         ends = np.cumsum([24, *sizes])
-        notes, layout, rows, octaves = (packed[a:b] for a, b in zip(ends, ends[1:]))
+        notes, layout, rows, octaves = (packed[a:b] for a, b in pairwise(ends))
         self.notes, layout = json.loads(notes), json.loads(zlib.decompress(layout))
         self.skipped = {name: reason for _, name, _, reason, _ in layout["skipped"]}
         counts = iter(np.frombuffer(zlib.decompress(octaves), "<i8"))

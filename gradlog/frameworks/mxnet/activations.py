@@ -13,7 +13,8 @@ import mxnet as mx
 from gradlog.capture.attachment import Attachment, contained
 from gradlog.capture.selection import LayerNames
 from gradlog.capture.source import Item
-from gradlog.frameworks.mxnet.arrays import NDArray, dtype_name, is_fresh
+from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh
+from gradlog.kernels.mxnet_arrays import dtype_name
 from gradlog.record import ACTIVATION
 
 

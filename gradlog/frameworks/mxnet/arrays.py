@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 
-from gradlog.capture.source import Item, Reading, Source, start_reading
+from gradlog.capture.source import Item, LoopError, Reading, Source, start_reading
 from gradlog.kernels import mxnet_dispatch
+from gradlog.kernels.mxnet_arrays import dtype_name
 from gradlog.record import Skip
 
 NDArray = Any
@@ -18,11 +18,6 @@ NDArray = Any
 def plain(array: NDArray) -> NDArray:
     """NumPy-mode arrays reject the `nd` operators."""
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
-
-
-def dtype_name(array: NDArray) -> str:
-    dtype = np.dtype(array.dtype)
-    return dtype.names[0] if dtype.names else dtype.name  # bfloat16 is a structured dtype
 
 
 def total(per_context: Sequence[NDArray]) -> NDArray:
@@ -53,6 +48,18 @@ def updates_on_kvstore(updater: Any) -> bool:
     return bool(updater._kvstore) and bool(updater._update_on_kvstore)
 
 
+def _arrays_when_ready(items: Sequence[Item]) -> list[NDArray]:
+    """MXNet raises an operator's error once, to whoever waits first, so we must pass it on."""
+    arrays = [item.value for item in items if not isinstance(item.value, Skip)]
+    try:
+        for array in arrays:
+            if array.context.device_type != "gpu":
+                array.wait_to_read()
+    except mx.MXNetError as error:
+        raise LoopError from error
+    return arrays
+
+
 class ArraySource(Source):
     def copy(self, weight: NDArray) -> NDArray:
         with mx.autograd.pause():
@@ -63,11 +70,11 @@ class ArraySource(Source):
             return mx.nd.elemwise_sub(plain(weight), copy, out=copy)
 
     def read(self, items: Sequence[Item], bins: int | None = None) -> Reading:
+        _arrays_when_ready(items)
         return start_reading(items, bins, mxnet_dispatch.sketch, dtype_name)
 
     def known_finite(self, items: Sequence[Item]) -> bool:
-        arrays = [item.value for item in items if not isinstance(item.value, Skip)]
-        return mxnet_dispatch.known_finite(arrays)
+        return mxnet_dispatch.known_finite(_arrays_when_ready(items))
 
     def on_host(self, parameter: Any) -> bool:
         weight = self.weight(parameter)

@@ -32,6 +32,10 @@ def _arrays(module: Any, name: str) -> tuple[list[NDArray], list[NDArray | None]
     return group.param_arrays[index], group.grad_arrays[index] if module.for_training else []
 
 
+def _are_equal(first: NDArray, second: NDArray) -> bool:
+    return not (first != second.as_in_context(first.context)).max().asscalar()
+
+
 class ModuleSource(ArraySource):
     """A parameter is its interned name, since a Module has no objects for them."""
 
@@ -56,7 +60,9 @@ class ModuleSource(ArraySource):
         gradients = _arrays(module, parameter)[1]
         if not gradients or gradients[0] is None:
             return skip("no_gradient")
-        is_summed = sums_in_place(module) and not self._before_update
+        # `log` may come before or after the update, which leaves the sum in every context.
+        could_be_summed = sums_in_place(module) and not self._before_update
+        is_summed = could_be_summed and all(_are_equal(gradients[0], g) for g in gradients[1:])
         return gradients[0] if is_summed else total(gradients)
 
     def weight(self, parameter: str) -> NDArray | Skip:

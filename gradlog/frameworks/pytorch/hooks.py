@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -200,7 +201,8 @@ def _wrap_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             _leave_backward(watching, returned)
         return result
 
-    return torch.compiler.disable(observed, recursive=False)  # type: ignore[no-any-return]
+    skip_code(observed.__code__)  # Dynamo passes over this frame, as it does over torch's own
+    return observed
 
 
 watchers: Listeners[LoopWatcher] = Listeners(

@@ -1,0 +1,145 @@
+"""Real processes on gloo. The runs are in tests/support/parallel_runs.py."""
+
+import functools
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support.events import assert_histogram, logged
+from tests.support.models import assert_gradients, implied_gradients
+from tests.support.parallel_runs import RUNS
+from tests.support.ranks import launch
+
+SIZES = {name: size for size, runs in RUNS.items() for name in runs}
+REPLICATED = [name for name in SIZES if name.startswith(("ddp", "zero"))]
+MERGED = [
+    *("fsdp2", "fsdp2_bins", "fsdp2_everything", "tensor_parallel", "partial"),
+    *RUNS[4],
+]
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    @functools.cache
+    def launched(size):
+        directory = tmp_path_factory.mktemp(f"ranks{size}")
+        launch("tests.support.parallel_runs", size, directory)
+        return directory
+
+    def load(name):
+        directory = launched(SIZES[name])
+        ranks = [torch.load(directory / f"{name}.{rank}.pt") for rank in range(SIZES[name])]
+        return SimpleNamespace(
+            records=logged(directory / name),
+            ranks=ranks,
+            notices=[seen["notices"] for seen in ranks],
+            truth=lambda step, rank=0: implied_gradients(*ranks[rank]["history"][step : step + 2]),
+            added=Counter(ranks[0]["collectives"]) - Counter(ranks[0]["bare"]["collectives"]),
+        )
+
+    return load
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_weights_and_random_state_stay_bit_identical(outcome, name):
+    for seen in outcome(name).ranks:
+        bare = seen["bare"]
+        torch.testing.assert_close(seen["history"], bare["history"], rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(seen["random"], bare["random"])
+
+
+@pytest.mark.parametrize("name", REPLICATED + MERGED)
+def test_one_set_of_records_holds_the_whole_true_gradients(outcome, name):
+    run = outcome(name)
+    assert [one.step for one in run.records] == [0, 1, 2]
+    for one in run.records:
+        assert_gradients(one, run.truth(one.step))
+        assert "gradlog/global_norm" in one.scalars
+    assert not any(run.notices)
+
+
+@pytest.mark.parametrize("name", [*REPLICATED, "fsdp2_shards", "fsdp2_rank0", "partial_alone"])
+def test_no_collective_is_added_unless_shards_are_to_be_merged(outcome, name):
+    run = outcome(name)
+    assert run.ranks[0]["collectives"] and not run.added
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("fsdp2", 3), ("fsdp2_bins", 4), ("partial", 2), ("fsdp2_and_tensor_parallel", 8)],
+)
+def test_merging_takes_a_few_all_reduces_and_no_gather(outcome, name, count):
+    added = outcome(name).added
+    assert {call for call, _ in added} == {"gloo:all_reduce"}
+    assert added.total() == count
+
+
+def test_merged_bins_span_the_whole_tensor(outcome):
+    run = outcome("fsdp2_bins")
+    truth = torch.from_numpy(run.truth(0)["2.weight"])
+    assert list(run.records[0].gradient("2.weight").bucket) == truth.histc(9).tolist()
+
+
+def test_weights_and_update_ratios_are_merged_too(outcome):
+    run = outcome("fsdp2_everything")
+    before, after = (weights["2.weight"] for weights in run.ranks[0]["history"][:2])
+    assert_histogram(run.records[0].histograms["weights/2.weight"], before)
+    ratio = ((after - before).norm() / before.norm()).item()
+    assert run.records[0].scalars["update_ratio/2.weight"] == pytest.approx(ratio, rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("fsdp2_shards", [0, 1]), ("fsdp2_rank0", [0])])
+def test_shards_are_labelled_with_one_warning_that_names_the_option(outcome, name, ranks):
+    run = outcome(name)
+    for rank in ranks:
+        (one,) = [one for one in run.records if (one.step, one.notes["rank"]) == (0, rank)]
+        assert all(tag.endswith(f"/shard_rank{rank}") for tag in one.histograms)
+        assert "gradlog/global_norm" not in one.scalars
+        own = run.truth(0)["0.weight"][4 * rank : 4 * rank + 4]
+        assert_histogram(one.gradient(f"0.weight/shard_rank{rank}"), own, rtol=1e-3)
+        (notice,) = run.notices[rank]
+        assert "all_ranks=True" in notice
+
+
+def test_an_addend_is_never_logged_as_a_gradient(outcome):
+    one = outcome("partial_alone").records[0]
+    assert not one.histograms and "addend" in one.skipped["gain/shard_rank0"]
+
+
+def test_a_gradient_that_one_rank_lacks_is_skipped_with_no_hang(outcome):
+    run = outcome("fsdp2_uneven")
+    truth = run.truth(2)
+    del truth["0.weight"]
+    assert_gradients(run.records[2], truth)
+    assert "some ranks" in run.records[2].skipped["0.weight"]
+
+
+def test_the_guard_sees_a_nan_on_another_rank(outcome):
+    records = outcome("fsdp2_nan").records
+    assert [(one.step, one.notes["origin"]) for one in records] == [(0, []), (2, ["2.weight"])]
+
+
+def test_a_rank_whose_writer_failed_keeps_up_its_collectives(outcome):
+    run = outcome("fsdp2_dead_writer")
+    (notice,) = run.notices[0]
+    assert "closed" in notice and run.added.total() == 3
+
+
+def test_fsdp1_logs_labelled_fragments_and_says_so(outcome):
+    run = outcome("fsdp1")
+    first = [one for one in run.records if one.step == 0]
+    assert all("/shard_rank" in tag for one in first for tag in one.histograms)
+    assert sum(h.num for one in first for h in one.histograms.values()) == 40 + 72 + 9
+    assert all(len(own) == 1 and "FSDP1" in own[0] for own in run.notices)
+
+
+@pytest.mark.parametrize("name", ["pipeline", "pipeline_all_ranks", "pipeline_same_names"])
+def test_each_pipeline_stage_logs_its_layers(outcome, name):
+    run = outcome(name)
+    assert len(run.records) == 6 and not any(run.notices)
+    for one in run.records:
+        rank = one.notes["rank"] or 0
+        suffix = "/rank1" if rank and name == "pipeline_same_names" else ""
+        assert_gradients(one, {k + suffix: v for k, v in run.truth(one.step, rank).items()})

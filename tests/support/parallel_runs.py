@@ -1,0 +1,227 @@
+"""What each rank of tests/pytorch/test_distributed.py runs. It saves what it saw."""
+
+import contextlib
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from gradlog import GradLogger
+from tests.support.models import LR, loss_of, sgd
+from tests.support.ranks import Collectives, join
+
+STEPS = 3
+
+
+def model():
+    torch.manual_seed(0)
+    # The last layer has one row, which leaves some ranks an empty shard.
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+
+
+@dataclass
+class Job:
+    net: nn.Module
+    backward: object = None
+    optimizer: object = None
+    attached: nn.Module = None
+    data_seed: int = field(default_factory=dist.get_rank)
+
+
+def ddp(inner=False):
+    net = model()
+    wrapped = DistributedDataParallel(net)
+
+    def backward():
+        with wrapped.no_sync():
+            loss_of(wrapped).backward()
+        loss_of(wrapped).backward()
+
+    return Job(net, backward, attached=net if inner else wrapped)
+
+
+def zero():
+    job = ddp()
+    job.optimizer = ZeroRedundancyOptimizer(job.net.parameters(), torch.optim.SGD, lr=LR)
+    return job
+
+
+def shard(net, mesh):
+    for each in (net[0], net[2], net):
+        fully_shard(each, mesh=mesh)
+    return net
+
+
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def square():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+
+
+def fsdp2():
+    return Job(shard(model(), line()))
+
+
+def split(net, mesh):
+    return parallelize_module(net, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def tensor_parallel():
+    return Job(split(model(), line()), data_seed=0)
+
+
+def partial():
+    """A replicated weight on sharded data, as in sequence parallelism, has a Partial gradient."""
+    net, mesh = nn.Module(), line()
+    net.gain = nn.Parameter(distribute_tensor(torch.ones(4), mesh, [Replicate()]))
+
+    def backward():
+        inputs = DTensor.from_local(torch.randn(3, 4), mesh, [Shard(0)])
+        (inputs * net.gain).square().sum().full_tensor().backward()
+        assert net.gain.grad.placements[0].is_partial()
+
+    return Job(net, backward)
+
+
+def uneven():
+    job = fsdp2()
+
+    def backward():
+        loss_of(job.net).backward()
+        if dist.get_rank() == 1:
+            job.net[0].weight.grad = None
+
+    job.backward = backward
+    return job
+
+
+def nan_on_one_rank():
+    job, calls = fsdp2(), []
+
+    def backward():
+        loss_of(job.net).backward()
+        calls.append(None)
+        if dist.get_rank() == 1 and len(calls) == 3:
+            job.net[2].weight.grad.to_local()[0, 0] = torch.nan
+
+    job.backward = backward
+    return job
+
+
+def fsdp1():
+    wrapped = FullyShardedDataParallel(model(), device_id=torch.device("cpu"), use_orig_params=True)
+    return Job(wrapped)
+
+
+def pipeline(same_names=False):
+    rank = dist.get_rank()
+    net = model()[2:] if rank else model()[:2]
+    net = nn.Sequential(*net) if same_names else net
+    stage = PipelineStage(net, rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+    if rank:
+        return Job(net, lambda: schedule.step(target=torch.ones(6, 1)))
+    return Job(net, lambda: schedule.step(torch.randn(6, 4)))
+
+
+def hybrid_shard():
+    return Job(shard(model(), square()))
+
+
+def fsdp2_and_tensor_parallel():
+    mesh = square()
+    net = shard(split(model(), mesh["inner"]), mesh["outer"])
+    return Job(net, data_seed=mesh["outer"].get_local_rank())
+
+
+MERGE = {"all_ranks": True}
+EVERYTHING = {"when": "backward", "weights": True, "updates": True, "guard": True}
+# By group size, then by name: the job, the logger's options, and the ranks that attach.
+RUNS = {
+    2: {
+        "ddp": (ddp, {}, None),
+        "ddp_rank0": (ddp, {}, [0]),
+        "ddp_rank1": (ddp, {}, [1]),
+        "ddp_inner": (lambda: ddp(inner=True), {"activations": True, **EVERYTHING}, None),
+        "ddp_all_ranks": (ddp, MERGE, None),
+        "zero": (zero, {}, None),
+        "zero_rank0": (zero, {}, [0]),
+        "fsdp2": (fsdp2, MERGE, None),
+        "fsdp2_bins": (fsdp2, {"bins": 9, **MERGE}, None),
+        "fsdp2_everything": (fsdp2, {**EVERYTHING, **MERGE}, None),
+        "fsdp2_shards": (fsdp2, {}, None),
+        "fsdp2_rank0": (fsdp2, {}, [0]),
+        "fsdp2_uneven": (uneven, MERGE, None),
+        "fsdp2_nan": (nan_on_one_rank, {"guard": True, "every": 100, **MERGE}, None),
+        "fsdp2_dead_writer": (fsdp2, MERGE, None),
+        "tensor_parallel": (tensor_parallel, MERGE, None),
+        "partial": (partial, MERGE, None),
+        "partial_alone": (partial, {}, [0]),
+        "fsdp1": (fsdp1, MERGE, None),
+        "pipeline": (pipeline, {}, None),
+        "pipeline_all_ranks": (pipeline, MERGE, None),
+        "pipeline_same_names": (lambda: pipeline(same_names=True), {}, None),
+    },
+    4: {
+        "hybrid_shard": (hybrid_shard, MERGE, None),
+        "fsdp2_and_tensor_parallel": (fsdp2_and_tensor_parallel, {"bins": 9, **MERGE}, None),
+    },
+}
+
+
+def whole_weights(net):
+    return {
+        name: (each.full_tensor() if isinstance(each, DTensor) else each).detach().clone()
+        for name, each in net.named_parameters()
+    }
+
+
+def train(job, logger):
+    optimizer = job.optimizer or sgd(job.net)
+    torch.manual_seed(job.data_seed)
+    history, last = [whole_weights(job.net)], Collectives()
+    with logger.attach(job.attached or job.net) if logger else contextlib.nullcontext():
+        for step in range(STEPS):
+            with last if step == STEPS - 1 else contextlib.nullcontext():
+                optimizer.zero_grad()
+                job.backward() if job.backward else loss_of(job.net).backward()
+                optimizer.step()
+            history.append(whole_weights(job.net))
+    return {"history": history, "random": torch.get_rng_state(), "collectives": last.calls}
+
+
+def main():
+    rank, size, directory = join()
+    for name, (make, options, attaching) in RUNS[size].items():
+        bare = train(make(), None)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            logger = None
+            if attaching is None or rank in attaching:
+                writer = directory / name
+                if name == "fsdp2_dead_writer":
+                    from torch.utils.tensorboard import SummaryWriter
+
+                    writer = SummaryWriter(writer)
+                    writer.close()
+                logger = GradLogger(writer, **options)
+            seen = train(make(), logger)
+        notices = [str(w.message) for w in caught if w.category.__name__ == "GradlogWarning"]
+        torch.save({**seen, "bare": bare, "notices": notices}, directory / f"{name}.{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
