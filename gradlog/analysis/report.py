@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -21,6 +22,7 @@ from gradlog.sketch import Floats
 STYLES = {ERROR: "red", WARNING: "yellow", NOTE: "cyan"}
 BARS, ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 SPARK_WIDTH = 12
+OTHER_COLUMNS_WIDTH = 40
 
 
 def printable(text: str) -> str:
@@ -58,9 +60,8 @@ def show(console: Console, log: Log, findings: list[Finding], tables: bool = Tru
     if not findings:
         parts += [Text("No findings.", "bold green"), ""]
     if tables:
-        bars = ASCII_BARS if console.options.ascii_only else BARS
         for run in log.runs.values():
-            parts += _run(run, [one for one in findings if one.run == run.name], bars)
+            parts += _run(run, [one for one in findings if one.run == run.name], console.options)
     parts += (_text(f"Not read: {problem}", STYLES[WARNING]) for problem in log.problems)
     parts += (_verdict(name, [one for one in findings if one.run == name]) for name in log.runs)
     for part in parts:
@@ -88,14 +89,14 @@ def _finding(finding: Finding) -> Iterator[RenderableType]:
     yield Padding(details, (0, 0, 1, 2), expand=False)
 
 
-def _run(run: Run, findings: list[Finding], bars: str) -> Iterator[RenderableType]:
+def _run(run: Run, findings: list[Finding], screen: ConsoleOptions) -> Iterator[RenderableType]:
     heading = f": {counted(len(run.steps), 'logged step')} from {run.steps[0]} to {run.steps[-1]}"
     if skipped_steps := overflows(run):
         heading += f"; the loss scaler skipped {skipped_steps:,}"
     yield Text.assemble(_text(f"Run {run.name}", "bold"), heading)
     for kind, title in ((GRADIENT, "gradient"), (ACTIVATION, "gradient at output of")):
         if run.names_of(kind):
-            yield _table(run, kind, title, findings, bars)
+            yield _table(run, kind, title, findings, screen)
             yield ""
     by_reason: dict[str, list[str]] = {}
     for name, reason in run.skipped.items():
@@ -106,7 +107,11 @@ def _run(run: Run, findings: list[Finding], bars: str) -> Iterator[RenderableTyp
         yield ""
 
 
-def _table(run: Run, kind: str, title: str, findings: list[Finding], bars: str) -> Table:
+def _table(
+    run: Run, kind: str, title: str, findings: list[Finding], screen: ConsoleOptions
+) -> Table:
+    bars = ASCII_BARS if screen.ascii_only else BARS
+    prefix = _prefix_to_lift(run.names_of(kind), screen.max_width - OTHER_COLUMNS_WIDTH)
     rows = latest(run, kind)
     norms = run.stat("norm", kind)
     norms[run.stat("nans", kind) + run.stat("infs", kind) > 0] = np.inf
@@ -115,7 +120,7 @@ def _table(run: Run, kind: str, title: str, findings: list[Finding], bars: str) 
     has_updates = any(not math.isnan(row["update_ratio"]) for row in rows)
 
     table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
-    table.add_column(title, overflow="fold")
+    table.add_column(_text(f"{title} {prefix}*" if prefix else title), overflow="fold")
     table.add_column("norm by step", no_wrap=True)
     for heading in ("last rms", "zeros", "update")[: 2 + has_updates]:
         table.add_column(heading, justify="right", no_wrap=True)
@@ -127,12 +132,18 @@ def _table(run: Run, kind: str, title: str, findings: list[Finding], bars: str) 
         rms = "NaN" if row["nans"] else "inf" if row["infs"] else _number(row["rms"])
         numbers = [rms, _share(row["zero_share"]), _number(row["update_ratio"])]
         table.add_row(
-            _text(row["name"], telling + style),
+            _text(row["name"].removeprefix(prefix), telling + style),
             Text(sparkline(norms[:, column], bars), style),
             *map(Text, numbers[: 2 + has_updates]),
             Text(finding.kind if finding else "", telling + style),
         )
     return table
+
+
+def _prefix_to_lift(names: list[str], room: int) -> str:
+    """The leading parts that all names share, where the names would not fit with them."""
+    shared = os.path.commonprefix(names)  # noqa: RUF071 (names, not paths)
+    return shared[: shared.rfind(".") + 1] if max(map(len, names)) > room else ""
 
 
 def _number(value: float) -> str:

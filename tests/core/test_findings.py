@@ -174,6 +174,14 @@ def test_dead_units_are_named_for_their_layer_without_biases_too(judge):
     assert judge(tensors) == [("dead", "warning", "1.weight", 8)]
 
 
+def test_logged_weights_tell_which_of_several_silent_layers_is_off(judge, tmp_path):
+    silent = {name: t * (name == "3.bias") for name, t in model(0).items()}
+    assert judge(lambda s: silent) == [("dead", "warning", "2.weight", 0)]
+    assert "weights=True" in find(read(tmp_path)["."])[0].advice
+    weights = entries({**model(0), "1.bias": np.full(16, -9.0)}, WEIGHT)
+    assert judge(lambda s: entries(silent) + weights) == [("dead", "warning", "1.weight", 0)]
+
+
 def test_layers_that_die_in_turn_are_one_finding(judge):
     def tensors(step):
         first = scaled(model(step), step < 5, "0.weight", "0.bias", "1.weight")

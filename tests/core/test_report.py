@@ -44,6 +44,13 @@ def test_findings_come_first_and_everything_fits_80_columns(logdir, capsys):
     assert out.endswith("Run healthy: no findings\nRun sick: 1 error\nRun unused: 1 warning\n")
 
 
+def test_long_names_give_their_shared_start_to_the_heading(logdir, capsys):
+    write(logdir / "lora", {0: {LONG: [1.0], LONG.replace("11", "12"): [1.0]}})
+    out = report(capsys, logdir / "lora")[1]
+    assert "gradient base_model.model.transformer.h.* " in out
+    assert "\n12.attn.c_attn.lora_A.default.weight " in out
+
+
 def test_brief_leaves_out_the_tables(logdir, capsys):
     out = report(capsys, logdir / "healthy", "--brief")[1]
     assert out.split("\n") == ["No findings.", "", "Run .: no findings", ""]

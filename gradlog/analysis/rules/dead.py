@@ -15,6 +15,7 @@ MOSTLY_OFF = 0.85  # the share of a layer's units, read from the zeros in its bi
 NEARLY_ALL_OFF = 0.95
 SUDDEN = 0.35  # the share of its units that a layer loses at once and for good
 FEWEST_UNITS = 8
+NEGATIVE_BIAS = -1  # a mean that shows which layer is off, where weights are logged
 CONVERGING = 5  # the fall in norm after which a wholly flat loss is taken for convergence
 
 _ADVICE = (
@@ -77,23 +78,29 @@ def _finding(history: History, place: int, group: Mask, affected: Mask, lasting:
         message = f"No gradient passes this layer: {counted(len(tensors), 'tensor')} had only "
         message, advice = f"{message}zeros {since}.", _ADVICE
     evidence = {"zero_share": 1.0, "zero_steps": zero_steps}
-    name = _layer_that_is_off(history, group, place)
+    name, confirmed = _layer_that_is_off(history, group, place)
+    if not confirmed and group[history.layers == history.layers[-1]].any():
+        advice += " An earlier layer may have silenced this one; weights=True shows the biases."
     return history.finding("dead", severity, place, tensors, message, advice, evidence, name)
 
 
-def _layer_that_is_off(history: History, zero: Mask, place: int) -> str:
-    """Units that are off zero all before them, and the next layer's weight but not its bias."""
+def _layer_that_is_off(history: History, zero: Mask, place: int) -> tuple[str, bool]:
+    """Its first tensor, and whether no earlier layer can be the cause.
+
+    Units that are off zero all before them, and the next layer's weight but not its bias.
+    """
     biases = np.flatnonzero(zero & history.is_bias)
     weights = history.of_kind(WEIGHT)
     means = dict(zip(weights.names, weights.mean[place]))
     bias_means = np.array([means.get(history.names[column], np.nan) for column in biases])
-    if (bias_means <= -1).any():
+    if (bias_means <= NEGATIVE_BIAS).any():
         layer = history.layers[biases[np.nanargmin(bias_means)]]
     elif len(biases):
         layer = history.layers[biases[-1]]
     else:
         layer = np.unique(history.layers[zero])[-2:][0]
-    return history.named(zero & (history.layers == layer))[0]
+    confirmed = len(biases) == 1 or not np.isnan(bias_means).all()
+    return history.named(zero & (history.layers == layer))[0], confirmed
 
 
 def _mostly_off(history: History, explained: Mask) -> list[Finding]:
