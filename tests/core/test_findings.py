@@ -82,6 +82,11 @@ def test_a_fall_of_any_size_that_levels_off_is_a_note(judge):
     assert [one[:2] for one in findings] == [("vanishing", "note")]
 
 
+def test_one_very_easy_batch_at_the_end_is_no_collapse(judge):
+    findings = judge(lambda s: scaled(model(s), 1e-12 if s == 19 else max(0.3**s, 1e-5)))
+    assert [one[:2] for one in findings] == [("vanishing", "note")]
+
+
 def test_a_plunge_of_the_whole_model_is_a_warning(judge):
     findings = judge(lambda s: scaled(model(s), 1e-6 if s >= 12 else 1))
     assert [(kind, level, step) for kind, level, _, step in findings] == [

@@ -12,7 +12,7 @@ from gradlog.analysis.run import joint_norm
 from gradlog.sketch import Floats
 
 WINDOW = 10
-SPIKE = 15  # times the median of the window before it
+SPIKE = 15  # times the median of the window before it, and times the starting level
 ABOVE_RECORD = 4  # times every earlier norm: a converged model's hard batch is no spike
 CALM = 10  # a calm window's highest norm over its lowest
 OUT_OF_CALM = 40  # times a calm window's median, which is a spike without being a record
@@ -64,7 +64,8 @@ def _rise(history: History) -> list[Finding]:
     jump = total / usual / np.where(np.diff(history.steps, prepend=0) > 1, AFTER_GAP, 1)
     calm = highest(before) * highest(1 / before) <= CALM
     out_of_calm = calm & (jump >= OUT_OF_CALM) & (total * CALM >= start)
-    spikes = ((jump >= SPIKE) & (total >= ABOVE_RECORD * record)) | out_of_calm
+    stands_out = (total >= ABOVE_RECORD * record) & (total >= SPIKE * start)
+    spikes = ((jump >= SPIKE) & stands_out) | out_of_calm
     lone = (history.norm >= LONE_SPIKE * _records(history.norm)).any(axis=1) & (total >= 2 * record)
     lone[: WINDOW // 2] = False  # tensors behind a zero initialisation are still waking
     grown = (total >= GROWTH * calmest) & (total >= ABOVE_START * start)

@@ -196,12 +196,16 @@ def _is_unlike_convergence(history: History, total: Floats, early: float) -> boo
     """
     steps = history.steps
     middle = total[np.searchsorted(steps, (steps[0] + steps[-1]) // 2, side="right") - 1]
-    fall = early / total[-1]
-    if fall >= COLLAPSED and middle / total[-1] >= fall**STILL_FALLING:
+    # Near zero loss one easy batch can be very faint, so the last three steps must agree.
+    elapsed = steps[-3:] - steps[0]
+    fall = ((early / total[-3:]) ** (elapsed[-1] / elapsed)).min()
+    steady = np.corrcoef(steps, np.log(total))[0, 1] <= -STEADY
+    if steady and fall >= COLLAPSED and middle / total[-1] >= fall**STILL_FALLING:
         return "float64" not in history.dtypes
     place = start_of_streak(total * PLUNGE <= early, len(total))
     return bool(
         5 <= place < len(total) - 1
         and steps[place] - steps[place - 1] <= 10
-        and total[place - 5 : place].min() >= max(total[place] * PLUNGE, early / 10)
+        and total[:place].min() * AFFECTED >= early
+        and total[place - 1] >= total[place] * PLUNGE
     )
