@@ -23,7 +23,7 @@ lint: .venv/torch/test
 	$(TORCH)/ruff format --check .
 	$(TORCH)/mypy
 
-test-torch: .venv/torch/test .venv/mxnet/test
+test-torch: .venv/torch/test .venv/mxnet/test .venv/deepspeed/test
 	command -v chromium >/dev/null || $(TORCH)/python tests/support/install_chromium.py
 	$(TORCH)/pytest tests --ignore tests/mxnet
 
@@ -49,6 +49,12 @@ gpu:
 
 .venv/torch/benchmark: .venv/torch/demo
 	$(TORCH)/python $(PIP) -e ".[torch,benchmark]"
+	touch $@
+
+# Kept apart, since Accelerate and Transformers import DeepSpeed whenever they can.
+.venv/deepspeed/test: | .venv/torch/test
+	$(TORCH)/python $(PIP) --upgrade --no-deps --target .venv/deepspeed \
+		deepspeed==0.20.3 einops hjson msgpack py-cpuinfo
 	touch $@
 
 .venv/mxnet/test: setup.cfg

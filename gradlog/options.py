@@ -31,7 +31,7 @@ def matcher(patterns: Patterns, option_name: str) -> Matcher:
     if callable(patterns):
         return Matcher(option_name, {getattr(patterns, "__name__", "callable"): patterns})
     several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-    globs = list(patterns) if several else [patterns]
+    globs: list[Any] = list(patterns) if several else [patterns]
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(
             f"{option_name} must be a glob, several globs or a callable on the name; "

@@ -56,9 +56,7 @@ def true_everywhere(value: bool, items: Sequence[Item]) -> bool:
     return not doubt[0]
 
 
-def read_merged(
-    items: Sequence[Item], shards: list[torch.Tensor | None], bins: int | None
-) -> list[Entry]:
+def read_merged(items: Sequence[Item], shards: list[Any], bins: int | None) -> list[Entry]:
     """Each item's whole tensor, on every rank. `shards` holds this rank's values."""
     if not items:
         return []
@@ -92,8 +90,8 @@ def read_merged(
             failure = error
         for axis, rows in sharded:
             counts[rows] = axis.reduce(counts[rows], _SUM)
-        for sketch, row in zip(sketches, counts.astype(np.int64)):
-            sketch.bins = row if row.sum() == sketch.finite else None
+        for sketch, binned in zip(sketches, counts.astype(np.int64)):
+            sketch.bins = binned if binned.sum() == sketch.finite else None
     if failure is not None:
         raise failure
     return [_entry(item, sketch) for item, sketch in zip(items, sketches)]

@@ -127,7 +127,7 @@ class LoopWatcher:
         fewest = min(writes.values())
         return [key for key, count in writes.items() if count > fewest]
 
-    def _were_cleared(self, parameters: Mapping[int, torch.Tensor]) -> bool:
+    def _were_cleared(self, parameters: Mapping[int, torch.nn.Parameter]) -> bool:
         known = [key for key in self._after if key in parameters]
         if any(self._before[key] != self._after[key] for key in known):
             return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -130,11 +131,9 @@ class TorchSource(Source):
 
     def is_under_deepspeed(self) -> bool:
         """DeepSpeed keeps gradients in buffers of its own, so `.grad` would give wrong numbers."""
-        if not self._under_deepspeed and "deepspeed" in sys.modules:
-            frame: Any = sys._getframe()
-            while frame and not frame.f_globals.get("__name__", "").startswith("deepspeed."):
-                frame = frame.f_back
-            self._under_deepspeed = frame is not None
+        assert self._watcher is not None
+        if "deepspeed" in sys.modules and not self._watcher.attachment.has_optimizer:
+            self._under_deepspeed |= _driven_by_deepspeed(self.parameters())
         if self._under_deepspeed:
             self.warn(
                 "nothing to log",
@@ -142,6 +141,16 @@ class TorchSource(Source):
                 "model: no gradient, weight or activation. DDP and FSDP2 are supported.",
             )
         return self._under_deepspeed
+
+
+def _driven_by_deepspeed(parameters: list[tuple[str, nn.Parameter]]) -> bool:
+    """Private API: ZeRO marks its parameters. Without ZeRO, the engine calls backward itself."""
+    callers = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(name.startswith("deepspeed.") for name in callers) or any(
+        hasattr(each, "_hp_mapping") or hasattr(each, "ds_id") for _, each in parameters
+    )
 
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor | Skip:
