@@ -70,7 +70,7 @@ def show(page, url):
 
 
 def names(tab):
-    return settled(tab).locator(".label .name").all_inner_texts()
+    return settled(tab).locator(".label .path").all_text_contents()
 
 
 def colour_at(tab, name, share, side=0):
@@ -273,7 +273,7 @@ def test_the_keyboard_reaches_layers_steps_zoom_and_filter(show, page):
 
 def test_a_name_can_be_selected_without_opening_it(show, page):
     tab = show("&run=deep&fold=none")
-    box = tab.get_by_title("net.blocks.0.ln.weight").locator("bdi").bounding_box()
+    box = tab.get_by_title("net.blocks.0.ln.weight").locator(".path").bounding_box()
     page.mouse.move(box["x"] + 1, box["y"] + 6)
     page.mouse.down()
     page.mouse.move(box["x"] + box["width"] - 1, box["y"] + 6, steps=3)

@@ -1,7 +1,7 @@
 // The heat map: a row of text and one canvas a run for each tensor or folded group.
 
 import { membersAt, paintCells } from "./cells.js";
-import { fill, html, nameText, whenChanged } from "./dom.js";
+import { fill, html, pathText, whenChanged } from "./dom.js";
 import { counted, runLabel, stepRange } from "./format.js";
 import { describeCell } from "./metrics.js";
 import { drawNorm } from "./norm.js";
@@ -46,10 +46,7 @@ export function createHeatmap({ change, openCell }) {
         // Dragging across a name selects it, and opens nothing.
         onclick: (event) => (event.detail === 0 || getSelection().isCollapsed) && activate(),
       },
-      nameText(
-        html("span", { class: "dim" }, row.name.slice(0, row.inherited)),
-        row.name.slice(row.inherited),
-      ),
+      pathText(row.name.slice(0, row.inherited), row.name.slice(row.inherited)),
       row.group && html("small", {}, counted(row.count, "tensor")),
     );
   }
