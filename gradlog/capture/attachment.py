@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
 
-from gradlog.capture import guard
-from gradlog.capture.draft import Draft, is_handled, merged_by_name, one, only, unscaled
-from gradlog.capture.draft import read_with_numbers as read
+from gradlog.capture.collect import Collector, Held
+from gradlog.capture.containment import contained
+from gradlog.capture.draft import Draft
+from gradlog.capture.overflows import Overflows
 from gradlog.capture.probation import Probation
 from gradlog.capture.publisher import Publisher
+from gradlog.capture.readings import one
 from gradlog.capture.selection import choose, choose_layers
 from gradlog.capture.source import (
     UNSCALED,
     Item,
     LoopError,
     Parameter,
-    Reading,
     Role,
     Scaling,
     Source,
@@ -27,39 +25,7 @@ from gradlog.capture.source import (
 from gradlog.capture.steps import Steps
 from gradlog.notices import Notices
 from gradlog.options import Options
-from gradlog.record import GRADIENT, WEIGHT
 from gradlog.writers.delivery import Delivery
-
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def contained(method: Method) -> Method:
-    """For methods that a training loop calls: an error becomes one warning and a None.
-
-    The object has an `attachment`, whose lock also keeps out a flush from another thread.
-    """
-
-    @functools.wraps(method)
-    def guarded(self: Any, *args: Any) -> Any:
-        attachment = self.attachment
-        with attachment.lock:
-            try:
-                return method(self, *args)
-            except Exception as error:
-                attachment.abandon_step(error)
-                return None
-
-    return cast(Method, guarded)
-
-
-@dataclass
-class _Backward:
-    """What the backward passes since the last update have left."""
-
-    unused: set[int] = field(default_factory=set)  # parameters that the fields below stand for
-    gradients: Reading | None = None
-    suspicion: guard.Suspicion | None = None
-    activations: list[Reading] = field(default_factory=list)
 
 
 class Attachment:
@@ -75,15 +41,14 @@ class Attachment:
         self.delivery, self.notices = delivery, notices
         self.lock = threading.RLock()
         self.steps = Steps(options, options.start_step)
-        self.overflows = 0
         self.saw_foreign_optimizer = False
-        self._device_overflows: Any = 0.0
+        self._collector = Collector(source, options)
         self._publisher = Publisher(name, options, delivery, notices)
         self._probation: Probation | None = Probation(options.start_step)
-        self._backward = _Backward()
+        self._held = Held()
         self._draft: Draft | None = None
         self._role: Role | None = None
-        self._silent = False
+        self._silent = self._is_scaled = False
 
     @property
     def attachment(self) -> Attachment:
@@ -100,14 +65,13 @@ class Attachment:
 
     def resume(self, step: int, overflows: int) -> None:
         self.steps.restart(step)
-        self.overflows, self._device_overflows = overflows, 0.0
+        self._collector.overflows = Overflows(overflows)
         if self._probation is not None:
             self._probation = Probation(step)
 
     def counts(self) -> dict[str, int]:
         """The arguments of `resume` that continue from here."""
-        overflows = self.overflows + int(self._device_overflows)
-        return {"step": self.steps.upcoming, "overflows": overflows}
+        return {"step": self.steps.upcoming, "overflows": self._collector.overflows.total()}
 
     def step_in_progress(self) -> int:
         """The step that the present gradients belong to, if they have not been used yet."""
@@ -137,10 +101,10 @@ class Attachment:
             if draft is not None and self.options.updates:
                 draft.read_updates(self.source, choose(self.source, self.options)[1])
             self._publish(self._probation.end_cycle(draft, self.steps.upcoming))
-        self._backward = _Backward()
+        self._held = Held()
 
     def activation(self, items: list[Item]) -> None:
-        self._backward.activations.append(self.source.read(items))
+        self._held.activations.append(self.source.read(items))
 
     def after_backward(self) -> None:
         options, source, probation = self.options, self.source, self._probation
@@ -155,16 +119,11 @@ class Attachment:
         if not (scheduled or before_clipping or options.guard):
             return
         listing, parameters = choose(source, options)
-        held = self._backward
-        held.unused, held.gradients = set(parameters), None
-        if options.guard:
-            held.suspicion = guard.inspect(source, listing.chosen, parameters)
-        if scheduled or before_clipping:
-            items = Draft(0, listing).items(GRADIENT, parameters, source.gradient)
-            held.gradients = source.read(items, options.bins)
+        held = self._held
+        self._collector.after_backward(held, listing, parameters, scheduled or before_clipping)
         if probation is not None and (scheduled or held.suspicion):
             self._draft = self._open(self.steps.upcoming - 1, scheduled)
-            self._capture(self._draft, parameters, UNSCALED, held, "backward")
+            self._collector.add_update(self._draft, parameters, UNSCALED, held, "backward")
 
     def before_update(
         self,
@@ -177,10 +136,11 @@ class Attachment:
         if self._probation is not None:
             self.steps.restart(self._probation.first_unwritten)
             self._probation = self._draft = None
-        if scaling is not UNSCALED and self._is_overflow(scaling):
-            self._backward = _Backward()
+        self._is_scaled = scaling is not UNSCALED
+        if self._is_scaled and self._collector.overflows.note(scaling):
+            self._held = Held()
             return
-        options, held = self.options, self._backward
+        options, held = self.options, self._held
         if self.steps.begins(keys):
             self._finish()
             if options.is_due(self.steps.upcoming - 1) and not self.is_idle:
@@ -193,11 +153,11 @@ class Attachment:
             draft.awaited.difference_update(own)
             # What backward left counts only if it came after these parameters' last update.
             if during_backward or not held.unused.issuperset(own):
-                usable = _Backward(activations=held.activations)
+                usable = Held(activations=held.activations)
             else:
                 usable = held
             if own:
-                self._capture(draft, own, scaling, usable, options.when)
+                self._collector.add_update(draft, own, scaling, usable, options.when)
         if held.unused or held.activations:
             held.unused -= keys
             held.activations = []
@@ -220,11 +180,7 @@ class Attachment:
         self.release(False)
         listing, parameters = choose(self.source, self.options)
         draft = Draft(step, listing)
-        draft.when = "manual"
-        items = draft.items(GRADIENT, parameters, self.source.gradient)
-        if self.options.weights:
-            items += draft.items(WEIGHT, parameters, self.source.weight)
-        draft.readings.append(self.source.read(items, self.options.bins))
+        self._collector.add_present(draft, parameters)
         self._publish([draft])
 
     @contained
@@ -233,7 +189,7 @@ class Attachment:
         probation, draft = self._probation, self._draft
         if probation is None:
             self._finish()
-            if final or not self.overflows:
+            if final or not self._is_scaled:  # or the scaler may yet call it an overflow
                 self._report_unclaimed()
             if draft is not None and draft.awaited and not final:
                 # Another optimizer may still add to this step, in an event of its own.
@@ -267,20 +223,11 @@ class Attachment:
             self.notices.warn("nothing to log", f"nothing was logged: {why}.")
 
     def abandon_step(self, error: Exception) -> None:
-        self._draft, self._backward = None, _Backward()
+        self._draft, self._held = None, Held()
         self.notices.explained = True
         if isinstance(error, LoopError) and error.__cause__ is not None:
             raise error.__cause__ from None
         self.notices.fault(error)
-
-    def _is_overflow(self, scaling: Scaling) -> bool:
-        """Counts an overflow. True if it is known, without a wait, that the update is skipped."""
-        if not isinstance(scaling.overflow, float):
-            self._device_overflows = (scaling.overflow > 0) + self._device_overflows
-            return False
-        handled = bool(scaling.overflow) and is_handled(scaling.overflow, float(scaling.loss_scale))
-        self.overflows += handled
-        return handled
 
     def _open(self, step: int, scheduled: bool = True) -> Draft:
         draft = Draft(step, choose(self.source, self.options)[0], scheduled)
@@ -288,48 +235,9 @@ class Attachment:
             draft.expect_layers(self.source, list(choose_layers(self.source, self.options)))
         return draft
 
-    def _capture(
-        self,
-        draft: Draft,
-        parameters: dict[int, Parameter],
-        scaling: Scaling,
-        held: _Backward,
-        when: str,
-    ) -> None:
-        options, source, chosen = self.options, self.source, draft.listing.chosen
-        names = {chosen[key] for key in parameters}
-        early = held.gradients if when == "backward" else None
-        items = []
-        if draft.scheduled and early is None:
-            items += draft.items(GRADIENT, parameters, source.gradient)
-        if draft.scheduled and (options.weights or options.updates):
-            items += draft.items(WEIGHT, parameters, source.weight)
-        reading, numbers = read(source, items, [*scaling, self._device_overflows], options.bins)
-        draft.loss_scale, divisor, draft.overflow, device_overflows = numbers
-        overflows = self.overflows
-        draft.overflows = lambda: overflows + device_overflows()
-
-        if options.guard:
-            if held.suspicion is not None:
-                draft.checks.append(held.suspicion.check(names, draft.loss_scale))
-            edited = source.edited_since_backward(parameters) if held.unused else []
-            if edited is not None and self._probation is None:
-                late = guard.inspect(source, chosen, parameters, edited)
-                draft.checks += [late.check(names, divisor)] if late else []
-        if not draft.scheduled:
-            return
-        draft.readings.append(unscaled(reading, divisor))
-        if early is not None:
-            draft.when = "backward"
-            draft.readings.append(unscaled(only(early, names), draft.loss_scale))
-        if held.activations:
-            draft.readings.append(unscaled(merged_by_name(held.activations[:]), draft.loss_scale))
-        if options.updates:
-            draft.copy_weights(source, parameters)
-
     def _report_unclaimed(self) -> None:
         """Checks gradients that no update followed: a loop may skip or raise on a bad step."""
-        held = self._backward
+        held = self._held
         if held.suspicion is not None and held.unused and self.source.model() is not None:
             draft = self._open(self.steps.peek(), scheduled=False)
             names = {name for key, name in draft.listing.chosen.items() if key in held.unused}
@@ -338,11 +246,13 @@ class Attachment:
 
     def _finish(self) -> None:
         draft, self._draft = self._draft, None
-        if draft is not None and (draft.readings or draft.checks):
+        if draft is not None:
             self._publish([draft])
 
     def _publish(self, drafts: list[Draft]) -> None:
         for draft in drafts:
+            if not (draft.readings or draft.checks):
+                continue
             if self._role is None:
                 self._role = self.source.elect(draft.entries)
                 self._silent = self._role.replica and not any(e.shard for e in draft.entries())

@@ -6,81 +6,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from gradlog.capture.overflows import is_handled
+from gradlog.capture.readings import Number, one, zero
 from gradlog.capture.selection import Listing
-from gradlog.capture.source import Item, Parameter, Reading, Role, Source, Tensor
+from gradlog.capture.source import Parameter, Reading, Role, Source, Tensor
 from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Entry, Record, Skip, skip
-from gradlog.sketch import Sketch, merge
 
-# A number that may still be on a device.
-Number = Callable[[], float]
-
-_SCALAR = "scalar"
 _KIND_ORDER = {GRADIENT: 0, WEIGHT: 1, UPDATE: 2, ACTIVATION: 3}
-
-
-def one() -> float:
-    return 1.0
-
-
-def zero() -> float:
-    return 0.0
-
-
-def read_with_numbers(
-    source: Source, items: list[Item], numbers: Sequence[float | Tensor], bins: int | None
-) -> tuple[Reading, list[Number]]:
-    """Reads `items`. Numbers on a device are sketched with them, so one copy brings everything."""
-    riders = [Item(_SCALAR, str(i), n) for i, n in enumerate(numbers) if not isinstance(n, float)]
-    reading = source.read(items + riders, bins) if items or riders else list
-
-    def lazily(name: str, known: float | None) -> Number:
-        if known is not None:
-            return lambda: known
-        return lambda: next(
-            entry.outcome.sum
-            for entry in reading()
-            if entry[:2] == (_SCALAR, name) and isinstance(entry.outcome, Sketch)
-        )
-
-    return (
-        lambda: [entry for entry in reading() if entry.kind != _SCALAR],
-        [lazily(str(i), n if isinstance(n, float) else None) for i, n in enumerate(numbers)],
-    )
-
-
-def only(reading: Reading, names: set[str]) -> Reading:
-    return lambda: [entry for entry in reading() if entry.name in names]
-
-
-def unscaled(reading: Reading, scale: Number) -> Reading:
-    """Takes a loss scale out of the gradients of a reading."""
-
-    def finish() -> list[Entry]:
-        divisor = scale() or 1.0  # a scale that has decayed to zero cannot be taken out
-        if divisor == 1.0:
-            return reading()
-        return [
-            entry._replace(outcome=entry.outcome.unscaled(divisor))
-            if entry.kind in (GRADIENT, ACTIVATION) and isinstance(entry.outcome, Sketch)
-            else entry
-            for entry in reading()
-        ]
-
-    return finish
-
-
-def merged_by_name(readings: Sequence[Reading]) -> Reading:
-    """One entry per layer, over its outputs, its calls and the micro-batches."""
-
-    def finish() -> list[Entry]:
-        parts: dict[str, list[tuple[Entry, Sketch]]] = {}
-        for reading in readings:
-            for entry in reading():
-                if isinstance(entry.outcome, Sketch):
-                    parts.setdefault(entry.name, []).append((entry, entry.outcome))
-        return [own[0][0]._replace(outcome=merge([s for _, s in own])) for own in parts.values()]
-
-    return finish
 
 
 class Alarm(NamedTuple):
@@ -106,12 +38,6 @@ class Draft:
         self.overflows: Number = zero
         self._copies: dict[int, Tensor] = {}
 
-    def items(
-        self, kind: str, parameters: Mapping[int, Parameter], get: Callable[[Parameter], Tensor]
-    ) -> list[Item]:
-        names = self.listing.chosen
-        return [Item(kind, names[key], get(each), each) for key, each in parameters.items()]
-
     def expect_layers(self, source: Source, layers: Sequence[str]) -> None:
         self.unseen = [
             Entry(ACTIVATION, name, skip("unseen", source.why_unseen(name))) for name in layers
@@ -128,7 +54,7 @@ class Draft:
         copies, self._copies = self._copies, {}
         moved = {key: each for key, each in parameters.items() if key in copies}
         if moved:
-            items = self.items(
+            items = self.listing.items(
                 UPDATE, moved, lambda each: source.difference(source.weight(each), copies[id(each)])
             )
             self.readings.append(source.read(items))
@@ -179,8 +105,3 @@ class Draft:
             overflows=int(self.overflows()),
             origin=[label(name) for name in alarm.origin] if alarm else [],
         )
-
-
-def is_handled(overflow: float, loss_scale: float) -> bool:
-    """An overflow is routine until the scale has fallen below 1: then the scale is not to blame."""
-    return overflow != 0 and loss_scale >= 1

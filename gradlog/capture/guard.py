@@ -6,8 +6,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from gradlog.capture.draft import Alarm, Number, only, unscaled
-from gradlog.capture.source import Item, Parameter, Reading, Source
+from gradlog.capture.draft import Alarm
+from gradlog.capture.readings import Number, only, unscaled
+from gradlog.capture.selection import Listing
+from gradlog.capture.source import Parameter, Reading, Source
 from gradlog.record import GRADIENT, WEIGHT, Entry
 from gradlog.sketch import Sketch
 
@@ -33,17 +35,17 @@ class Suspicion(NamedTuple):
 
 def inspect(
     source: Source,
-    names: Mapping[int, str],
+    listing: Listing,
     parameters: Mapping[int, Parameter],
     edited: Sequence[int] = (),
 ) -> Suspicion | None:
-    items = [Item(GRADIENT, names[key], source.gradient(p), p) for key, p in parameters.items()]
+    items = listing.items(GRADIENT, parameters, source.gradient)
     if source.known_finite(items):
         return None
     # On the host the gradients are now known to be bad, so a look at the weights is rare.
     if all(map(source.on_host, parameters.values())):
-        items += [Item(WEIGHT, names[key], source.weight(p), p) for key, p in parameters.items()]
-    return Suspicion(source.read(items), [names[key] for key in edited if key in names])
+        items += listing.items(WEIGHT, parameters, source.weight)
+    return Suspicion(source.read(items), [listing.chosen[key] for key in edited])
 
 
 def nonfinite_names(entries: Sequence[Entry], kind: str) -> list[str]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gradlog.capture.source import Parameter, Source
+from gradlog.capture.source import Item, Parameter, Source, Tensor
 from gradlog.notices import Notices, listed
 from gradlog.options import Options
 from gradlog.record import GRADIENT, Entry, skip
@@ -17,6 +18,11 @@ class Listing(NamedTuple):
 
     entries: list[Entry]  # one skip per name, which a reading of that name replaces
     chosen: dict[int, str]  # the names to read, by parameter id
+
+    def items(
+        self, kind: str, parameters: Mapping[int, Parameter], get: Callable[[Parameter], Tensor]
+    ) -> list[Item]:
+        return [Item(kind, self.chosen[key], get(each), each) for key, each in parameters.items()]
 
 
 def choose(source: Source, options: Options) -> tuple[Listing, dict[int, Parameter]]:

@@ -47,7 +47,7 @@ class Delivery:
         self._has_worker = False
         self._writing_since: float | None = None
         _deliveries.add(self)
-        _flush_at_exit(self._process)
+        _flush_at_exit()
         if not isinstance(writer, (str, os.PathLike)):
             _flush_before(writer, "flush")
             _flush_before(writer, "close")
@@ -59,11 +59,12 @@ class Delivery:
 
     def submit(self, job: Job) -> None:
         with self._changed:
-            if not self._wait_until(lambda: len(self._jobs) < DEPTH):
+            if self.failed:
                 return
-            self._jobs.append(job)
+            self._jobs.append(job)  # before any wait, which Ctrl-C may cut short
             self._changed.notify_all()
             if self._has_worker:
+                self._wait_until(lambda: len(self._jobs) <= DEPTH)
                 return
             self._has_worker = True
         try:
@@ -83,13 +84,12 @@ class Delivery:
         with self._changed:
             self._wait_until(lambda: not self._jobs)
 
-    def _wait_until(self, condition: Callable[[], bool]) -> bool:
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not self.failed and not condition():
             self._changed.wait(0.5)
             since = self._writing_since
             if since is not None and time.monotonic() - since > PATIENCE_SECONDS:
                 self._fail(f"a write has not returned for {PATIENCE_SECONDS:g} seconds")
-        return not self.failed
 
     def _work(self, linger: float = IDLE_SECONDS) -> None:
         while True:
@@ -143,10 +143,16 @@ def _flush_before(writer: Any, method_name: str) -> None:
     setattr(writer, method_name, flushing)
 
 
-@functools.cache
-def _flush_at_exit(process: int) -> None:
+def _flush_at_exit() -> None:
+    # The last one registered runs first, and so before tensorboardX's, which closes its writer.
+    atexit.unregister(_flush_all)
     atexit.register(_flush_all)
-    # A multiprocessing worker leaves through os._exit, which skips atexit.
+    _flush_at_worker_exit(os.getpid())
+
+
+@functools.cache
+def _flush_at_worker_exit(process: int) -> None:
+    """A multiprocessing worker leaves through os._exit, which skips atexit."""
     multiprocessing.util.Finalize(None, _flush_all, exitpriority=100)
 
 

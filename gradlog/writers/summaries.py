@@ -30,10 +30,10 @@ def _scalars(record: Record) -> dict[str, float]:
     sketched = record.sketched()
     gradients = {e.name: s for e, s in sketched if e.kind == GRADIENT}
     scalars = {f"grad_norm/{name}": s.norm for name, s in gradients.items() if s.finite}
-    weights = {e.name: s for e, s in sketched if e.kind == WEIGHT}
+    weight_norms = {e.name: s.norm for e, s in sketched if e.kind == WEIGHT}
     for entry, update in sketched:
-        if entry.kind == UPDATE and update.finite and weights[entry.name].norm:
-            scalars[f"update_ratio/{entry.name}"] = update.norm / weights[entry.name].norm
+        if entry.kind == UPDATE and update.finite and weight_norms.get(entry.name):
+            scalars[f"update_ratio/{entry.name}"] = update.norm / weight_norms[entry.name]
 
     scope = f"/{record.model}" if record.model else ""
     scope += f"/rank{record.rank}" if record.rank is not None else ""

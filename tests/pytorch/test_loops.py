@@ -378,3 +378,12 @@ def test_a_loop_with_no_optimizer_is_written_without_a_flush(tmp_path):
         for _ in zip(range(50), LOOPS["no_optimizer_none"](net)):
             pass
         assert next(tmp_path.iterdir()).stat().st_size > 0
+
+
+@pytest.mark.parametrize("name", ["no_optimizer_zero", "accumulation", "two_optimizers"])
+def test_a_flush_after_every_step_adds_no_record(tmp_path, name):
+    net = mlp()
+    with GradLogger(tmp_path, **EVERYTHING).attach(net) as logger:
+        for _ in zip(range(4), LOOPS[name](net)):
+            logger.flush()
+    assert steps(tmp_path) == [0, 1, 2, 3]

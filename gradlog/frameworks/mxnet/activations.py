@@ -10,7 +10,8 @@ from typing import Any
 
 import mxnet as mx
 
-from gradlog.capture.attachment import Attachment, contained
+from gradlog.capture.attachment import Attachment
+from gradlog.capture.containment import contained
 from gradlog.capture.selection import LayerNames
 from gradlog.capture.source import Item
 from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
 
-from gradlog.capture.attachment import Attachment, contained
+from gradlog.capture.attachment import Attachment
+from gradlog.capture.containment import contained
 from gradlog.capture.source import Scaling
 from gradlog.frameworks.mxnet.activations import ActivationWatcher
 from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh, plain, set_fresh, sums_in_place

@@ -8,7 +8,8 @@ from typing import Any
 
 import mxnet as mx
 
-from gradlog.capture.attachment import Attachment, contained
+from gradlog.capture.attachment import Attachment
+from gradlog.capture.containment import contained
 from gradlog.frameworks.mxnet.arrays import ArraySource, NDArray, sums_in_place, total
 from gradlog.frameworks.patches import Listeners
 from gradlog.record import Skip, skip

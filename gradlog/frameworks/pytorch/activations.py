@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradlog.capture.attachment import contained
+from gradlog.capture.containment import contained
 from gradlog.capture.selection import LayerNames
 from gradlog.capture.source import Item
 from gradlog.frameworks.pytorch.loop import LoopWatcher

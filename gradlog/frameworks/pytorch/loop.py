@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from gradlog.capture.attachment import Attachment, contained
+from gradlog.capture.attachment import Attachment
+from gradlog.capture.containment import contained
 from gradlog.frameworks.pytorch import hooks
 from gradlog.frameworks.pytorch.shards import local
 

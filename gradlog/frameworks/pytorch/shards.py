@@ -19,6 +19,10 @@ def is_dtensor(tensor: Any) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_first_on_mesh(parameter: Any) -> bool:
+    return not (is_dtensor(parameter) and any(parameter.device_mesh.get_coordinate() or ()))
+
+
 def local(tensor: Any) -> torch.Tensor:
     """This rank's values, once any collective that produces them has finished."""
     if is_dtensor(tensor):

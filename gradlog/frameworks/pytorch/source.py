@@ -100,15 +100,17 @@ class TorchSource(Source):
         """Makes this rank known to the others. The process group may start after `attach`."""
         if self._election is None and self._watcher is not None and is_distributed():
             attachment = self._watcher.attachment
-            self._election = self._new_election(attachment.name, attachment.delivery.sink.directory)
+            own = [name for name, _ in self.parameters()]
+            self._election = Election(attachment.name, attachment.delivery.sink.directory, own)
 
     def elect(self, entries: Callable[[], list[Entry]]) -> Role:
-        if self._election is None and is_distributed():  # `log` on a model that is not attached
-            self._election = self._new_election(None, "")
-        return Role() if self._election is None else self._election.decide(entries())
-
-    def _new_election(self, name: str | None, directory: str) -> Election:
-        return Election(name, directory, [name for name, _ in self.parameters()])
+        if self._election is not None:
+            return self._election.decide(entries())
+        if not is_distributed():
+            return Role()
+        # `log` on a model that is not attached: whoever calls writes, but a merged mesh only once.
+        is_first = all(shards.is_first_on_mesh(each) for _, each in self.parameters())
+        return Role(replica=self.all_ranks and not is_first, rank=torch.distributed.get_rank())
 
     def optimizer_exists(self) -> bool:
         keys = {id(each) for _, each in self.parameters()}
