@@ -13,16 +13,15 @@ import math
 import os
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 
-from gradlog import GradLogger
+from benchmarks.measure import milliseconds, verdict
+from benchmarks.torch_steps import add_histogram_step, gradlog_step, holding, wandb_reduction
 from gradlog.kernels import torch_choice, torch_dispatch, torch_rows
 
 Shapes = list[tuple[int, ...]]
@@ -106,24 +105,24 @@ class Bench:
         ]
         start = functools.partial(torch_dispatch.sketch, gradients)
         reduction = self.median(lambda: start()())
-        yield "reduction, to sketches on the host", _milliseconds(reduction), ""
-        yield "of that, on the training thread", _milliseconds(self._to_start(start)), ""
+        yield "reduction, to sketches on the host", milliseconds(reduction), ""
+        yield "of that, on the training thread", milliseconds(self._to_start(start)), ""
         binned = self.median(lambda: start(1000)(), 3)
-        yield "reduction with `bins=1000`", _milliseconds(binned), ""
+        yield "reduction with `bins=1000`", milliseconds(binned), ""
         share = sum(each.nbytes for each in gradients) / self.queued(start) / self.bandwidth
         large = case.model == "transformer"
-        yield "share of bandwidth", f"{share:.0%}", _target("70%", share >= 0.7) if large else ""
+        yield "share of bandwidth", f"{share:.0%}", verdict("70%", share >= 0.7) if large else ""
         yield "against `wandb.watch`'s reduction", *_ratio(self._wandb(gradients), reduction, 20)
         if case.fill == "normal":  # the peer takes most of the run's time
             ours, theirs = self._logged_step(gradients), self._add_histogram(gradients)
-            yield "logged step, on disk", _milliseconds(ours), ""
+            yield "logged step, on disk", milliseconds(ours), ""
             yield "against `add_histogram`", *_ratio(theirs, ours, 200)
         size = _bytes_transferred(start) / len(gradients)
-        yield "transferred a tensor", f"{size / 1e3:.1f} kB", _target("32 kB", size <= 32e3)
+        yield "transferred a tensor", f"{size / 1e3:.1f} kB", verdict("32 kB", size <= 32e3)
         if self.on_gpu:
             peak, waits = _peak_memory(start), _synchronises(start)
-            yield "device memory", f"{peak / 1e6:.1f} MB", _target("64 MB", peak <= 64e6)
-            yield "host synchronisation", "some" if waits else "none", _target("none", not waits)
+            yield "device memory", f"{peak / 1e6:.1f} MB", verdict("64 MB", peak <= 64e6)
+            yield "host synchronisation", "some" if waits else "none", verdict("none", not waits)
 
     def _to_start(self, start: Callable[[], Callable[[], object]]) -> float:
         times = []
@@ -135,42 +134,20 @@ class Bench:
         return statistics.median(times)
 
     def _logged_step(self, gradients: Gradients) -> float:
-        net = torch.nn.ParameterList(torch.nn.Parameter(each) for each in gradients)
-        for parameter, gradient in zip(net, gradients):
-            parameter.grad = gradient
-        with tempfile.TemporaryDirectory() as folder, GradLogger(folder) as logger:
-
-            def step() -> None:
-                logger.log(net)
-                logger.flush()
-
+        with gradlog_step(holding(gradients)) as (step, _):
             return self.median(step)
 
     def _add_histogram(self, gradients: Gradients) -> float | None:
         if importlib.util.find_spec("tensorboard") is None:
             return None
-        from torch.utils.tensorboard import SummaryWriter
-
-        with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
-
-            def step() -> None:
-                for index, gradient in enumerate(gradients):
-                    writer.add_histogram(str(index), gradient, 0)
-                writer.flush()
-
-            writer.add_histogram("warm-up", gradients[-1], 0)
+        with add_histogram_step(holding(gradients[-1:])) as (warm_up, _):
+            warm_up()
+        with add_histogram_step(holding(gradients)) as (step, _):
             return self.once(step)
 
     def _wandb(self, gradients: Gradients) -> float | None:
-        """What `wandb.watch` runs in each hook, with no run started and its result dropped."""
-        if importlib.util.find_spec("wandb") is None:
-            return None
-        os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
-        from wandb.integration.torch.wandb_torch import TorchHistory
-
-        reduce = TorchHistory().log_tensor_stats
-        with mock.patch("wandb.run", SimpleNamespace(_log=lambda *_, **__: None)):
-            return self.median(lambda: [reduce(each, "gradient") for each in gradients], 3)
+        with wandb_reduction(gradients) as step:
+            return None if step is None else self.median(step, 3)
 
 
 def _bytes_transferred(start: Callable[[], object]) -> int:
@@ -197,18 +174,10 @@ def _synchronises(start: Callable[[], object]) -> bool:
     return False
 
 
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.2f} ms"
-
-
-def _target(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else 'MISSED'}"
-
-
 def _ratio(peer: float | None, ours: float, target: int) -> tuple[str, str]:
     if peer is None:
         return "absent", f"{target}x"
-    return f"{peer / ours:.1f}x ({_milliseconds(peer)})", _target(
+    return f"{peer / ours:.1f}x ({milliseconds(peer)})", verdict(
         f"{target}x", peer / ours >= target
     )
 

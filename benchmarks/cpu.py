@@ -1,0 +1,86 @@
+"""One logged step on the CPU, flushed to its file, on real gradients of two pretrained models."""
+
+import statistics
+from collections.abc import Iterator
+
+import torch
+import transformers
+from sklearn.datasets import load_sample_images
+
+from benchmarks.measure import bytes_in, median_seconds, milliseconds, print_table, verdict
+from benchmarks.torch_steps import IdleOptimizer, add_histogram_step, gradlog_step, wandb_reduction
+from gradlog import GradLogger
+
+REPEATS, PEER_REPEATS = 31, 5
+
+
+def distilgpt2() -> torch.nn.Module:
+    name = "distilbert/distilgpt2"
+    net = transformers.AutoModelForCausalLM.from_pretrained(name).train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(GradLogger.__doc__, return_tensors="pt").input_ids[:, :256]
+    net(tokens, labels=tokens).loss.backward()
+    return net
+
+
+def resnet50() -> torch.nn.Module:
+    net = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    photos = torch.stack([torch.tensor(each) for each in load_sample_images().images])
+    pixels = torch.nn.functional.interpolate(photos.permute(0, 3, 1, 2) / 127.5 - 1, 224)
+    net.train()(pixels, labels=torch.tensor([663, 985])).loss.backward()
+    return net
+
+
+def step_microseconds(net: torch.nn.Module) -> float:
+    optimizer = IdleOptimizer(net)
+    return median_seconds(lambda: [optimizer.step() for _ in range(1000)], 15) * 1e3
+
+
+def rows(net: torch.nn.Module, floors: tuple[int, int], bare: float) -> Iterator[list[str]]:
+    gradients = [each.grad for each in net.parameters()]
+    with add_histogram_step(net) as (step, directory):
+        peer = median_seconds(step, PEER_REPEATS)
+        size = bytes_in(directory) / (PEER_REPEATS + 1) / len(gradients)
+    yield ["`add_histogram` loop", f"{milliseconds(peer)}, {size:,.0f} bytes a tensor", ""]
+    with wandb_reduction(gradients) as step:
+        seconds = step and median_seconds(step, PEER_REPEATS)
+    yield ["`wandb.watch`, its reduction alone", milliseconds(seconds) if seconds else "absent", ""]
+    floor = median_seconds(lambda: [each.sum() for each in gradients], REPEATS)
+    yield ["`grad.sum()` on each tensor", milliseconds(floor), ""]
+
+    times = []
+    for label, least in zip(("through torch's writer", "to a directory"), floors):
+        with gradlog_step(net, through_writer="writer" in label) as (step, directory):
+            times.append(median_seconds(step, REPEATS))
+            size = bytes_in(directory) / (REPEATS + 1) / len(gradients)
+        ratio = peer / times[-1]
+        result = f"{milliseconds(times[-1])}, **{ratio:.0f}x** faster"
+        yield [f"gradlog {label}", result, verdict(f"{least}x", ratio >= least)]
+    yield ["gradlog against `grad.sum()`", f"{statistics.mean(times) / floor:.1f} times", "aim: 2"]
+    yield ["gradlog's bytes a tensor", f"{size:,.0f}", verdict("2,000", size <= 2000)]
+    with gradlog_step(net, bins=1000) as (step, _):
+        yield ["gradlog with `bins=1000`", milliseconds(median_seconds(step, REPEATS)), ""]
+    with gradlog_step(net, every=10**9, guard=True) as (step, _):
+        seconds = median_seconds(step, REPEATS)
+    yield ["`guard=True`, one check", f"{milliseconds(seconds)}, {seconds / floor:.1f} sums", ""]
+    with gradlog_step(net, every=10**9):
+        added = step_microseconds(net) - bare
+    yield ["Added to a step that is not logged", f"{added:.1f} µs", verdict("20 µs", added < 20)]
+
+
+def main() -> None:
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
+    bare = step_microseconds(torch.nn.Linear(1, 1))  # before gradlog has installed any hook
+    for name, make, floors in (
+        ("distilgpt2", distilgpt2, (20, 30)),
+        ("ResNet-50", resnet50, (10, 25)),
+    ):
+        torch.manual_seed(0)
+        net = make()
+        sizes = [each.numel() for each in net.parameters()]
+        title = f"{name}: {sum(sizes) / 1e6:.0f}M values in {len(sizes)} tensors"
+        print_table([title, "Result", "Target"], rows(net, floors, bare))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""How the cost grows: with elements, tensors, steps and sharding."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import gradlog
+from benchmarks.measure import (
+    median_seconds,
+    memory_megabytes,
+    milliseconds,
+    peak_growth_megabytes,
+    print_table,
+    verdict,
+)
+from benchmarks.torch_steps import IdleOptimizer, gradlog_step, holding
+from tests.support import ranks
+
+SHARDED_TENSORS, WIDTHS = 20, (64, 2048)
+
+
+def step_seconds(tensors: int, elements: int) -> float:
+    net = holding([torch.randn(elements) for _ in range(tensors)])
+    with gradlog_step(net) as (step, directory):
+        seconds = median_seconds(step, 9)
+        assert len(gradlog.read(directory)["."].names) == tensors
+    return seconds
+
+
+def growth() -> Iterator[list[str]]:
+    for label, small, large in (
+        ("20M to 200M elements", (10, 2_000_000), (10, 20_000_000)),
+        ("1,000 to 10,000 tensors", (1000, 1000), (10_000, 1000)),
+    ):
+        first, second = step_seconds(*small), step_seconds(*large)
+        result = f"{milliseconds(first)} to {milliseconds(second)}, {second / first:.1f} times"
+        yield [f"A logged step, from {label}", result, "about 10"]
+
+
+def scratch() -> Iterator[list[str]]:
+    values = torch.randn(20_000, 25_000)
+    for label, gradient, options in (
+        ("contiguous", values, {}),
+        ("`bins=1000`", values, {"bins": 1000}),
+        ("every other column", values[:, ::2], {}),
+    ):
+        with gradlog_step(holding([torch.ones(2)]), **options) as (step, _):
+            step()  # loads the kernel
+        with gradlog_step(holding([gradient]), **options) as (step, _):
+            peak = peak_growth_megabytes(step)
+        size = f"{gradient.nbytes / 1e9:.0f} GB gradient"
+        yield [f"Scratch memory, {size}, {label}", f"{peak:.1f} MB", verdict("64 MB", peak < 64)]
+
+
+def long_run() -> list[str]:
+    net = torch.nn.Linear(8, 8)
+    optimizer, memory = torch.optim.SGD(net.parameters(), lr=0.01), []
+    options = {"every": 1, "guard": True, "activations": True, "updates": True}
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        gradlog.GradLogger(directory, **options).attach(net),
+    ):
+        for step in range(1, 100_001):
+            optimizer.zero_grad()
+            (net(torch.randn(4, 8)) - torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+            if step in (10_000, 100_000):
+                memory.append(memory_megabytes())
+    grown = memory[1] - memory[0]
+    label = "Memory growth from logged step 10,000 to 100,000"
+    return [label, f"{grown:.1f} MB", verdict("flat", grown < 2)]
+
+
+def exchanged() -> list[str]:
+    with tempfile.TemporaryDirectory() as directory:
+        ranks.launch("benchmarks.scale", 2, Path(directory))
+        small, large = json.loads(Path(directory, "exchanged.json").read_text())
+    label = f"Bytes a rank all-reduces for an FSDP2 tensor of {WIDTHS[0]}² and of {WIDTHS[1]}²"
+    return [label, f"{small:,.0f} and {large:,.0f}", verdict("no growth", large <= small)]
+
+
+def run_rank() -> None:
+    rank, size, directory = ranks.join()
+    per_tensor = []
+    for width in WIDTHS:
+        layers = [torch.nn.Linear(width, width, bias=False) for _ in range(SHARDED_TENSORS)]
+        net = fully_shard(torch.nn.Sequential(*layers), mesh=init_device_mesh("cpu", (size,)))
+        net(torch.randn(2, width)).sum().backward()
+        logger = gradlog.GradLogger(directory / str(width), all_ranks=True)
+        with logger.attach(net), ranks.Collectives() as seen:
+            IdleOptimizer(net).step()
+        per_tensor.append(sum(8 * elements for _, elements in seen.calls) / SHARDED_TENSORS)
+    if rank == 0:
+        (directory / "exchanged.json").write_text(json.dumps(per_tensor))
+    torch.distributed.destroy_process_group()
+
+
+def rows() -> Iterator[list[str]]:
+    yield long_run()
+    yield from scratch()
+    yield from growth()
+    yield exchanged()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        run_rank()
+    else:
+        print_table(["Measure", "Result", "Target"], rows())
