@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,12 +99,33 @@ class Grid:
                 skips[name] = self.skips[number]
         return skips
 
-    def octaves(self, place: int, column: int) -> tuple[int, NDArray[Any]]:
-        """The first octave of a logged tensor, and its counts from there."""
-        record = self._records[self.holder[place, column]]
-        placement = self._placements[record.layout]
-        row = int(placement.rows[placement.columns == column][-1])
-        return int(record.rows["first_octave"][row]), record.octaves(row)
+    @functools.cached_property
+    def _octave_places(self) -> NDArray[np.int32]:
+        """For each step and tensor: its first octave, how many, and where its record has them."""
+        places = np.zeros((*self.holder.shape, 3), np.int32)
+        for record, place in zip(self._records, self._places):
+            rows, columns = self._placements[record.layout][:2]
+            spans = record.rows["octaves"].astype(np.int64)
+            own = np.column_stack([record.rows["first_octave"], spans, np.cumsum(spans) - spans])
+            places[place, columns] = own[rows]
+        return places
+
+    def octaves(self, column: int) -> tuple[Ints, Ints]:
+        """One tensor's exponents, and its counts by step and exponent."""
+        places = np.flatnonzero(self.logged[:, column] & (self._octave_places[:, column, 1] > 0))
+        first, spans, starts = self._octave_places[places, column].astype(np.int64).T
+        exponents = np.arange(first.min(), (first + spans).max()) if len(places) else first
+        table = np.zeros((len(self.holder), len(exponents)), np.int64)
+        if len(places):
+            holders = self.holder[places, column].tolist()
+            counts = [
+                self._records[number].octave_counts[start:end]
+                for number, start, end in zip(holders, starts.tolist(), (starts + spans).tolist())
+            ]
+            occupied = (exponents >= first[:, None]) & (exponents < (first + spans)[:, None])
+            rows, columns = np.nonzero(occupied)
+            table[places[rows], columns] = np.concatenate(counts)
+        return exponents, table
 
     def count_below(self, place: int, exponent: float) -> Floats:
         """For each column, its non-zero magnitudes under 2**exponent, at one step."""

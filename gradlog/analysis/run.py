@@ -18,6 +18,8 @@ from gradlog.sketch import Floats, Ints
 if TYPE_CHECKING:
     import pandas
 
+    from gradlog.analysis.findings import Finding
+
 KINDS = (GRADIENT, WEIGHT, UPDATE, ACTIVATION)
 Field = Callable[[str], Floats]
 
@@ -158,16 +160,14 @@ class Run:
         grid = self.grid(kind)
         if name not in grid.column:
             raise KeyError(f"no {kind} named {name!r}; there are {listed(self.names_of(kind))}")
-        column = grid.column[name]
-        places = np.flatnonzero(grid.logged[:, column]).tolist()
-        found = [(place, *grid.octaves(place, column)) for place in places]
-        found = [(place, first, counts) for place, first, counts in found if len(counts)]
-        low = min((first for _, first, _ in found), default=0)
-        high = max((first + len(counts) for _, first, counts in found), default=0)
-        table = np.zeros((len(self.steps), high - low), np.int64)
-        for place, first, counts in found:
-            table[place, first - low : first - low + len(counts)] = counts
-        return np.arange(low, high), table
+        return grid.octaves(grid.column[name])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong with the run, the most severe first."""
+        from gradlog.analysis.findings import find  # the rules import this module
+
+        return find(self)
 
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each logged step of each tensor, with a column for each metric."""

@@ -61,11 +61,6 @@ class Unpacked(NamedTuple):
     rows: NDArray[Any]
     octave_counts: NDArray[Any]
 
-    def octaves(self, row: int) -> NDArray[Any]:
-        spans = self.rows["octaves"]
-        start = int(spans[:row].sum())
-        return self.octave_counts[start : start + int(spans[row])]
-
 
 def unpack(record: PackedRecord) -> Unpacked:
     try:

@@ -10,6 +10,7 @@ from gradlog.capture.source import Role
 from gradlog.notices import Notices, listed
 from gradlog.options import Options
 from gradlog.record import GRADIENT, Record, Skip
+from gradlog.sketch import Sketch
 from gradlog.writers.delivery import Delivery
 from gradlog.writers.summaries import encode
 
@@ -57,11 +58,11 @@ class Publisher:
 
         spread = nonfinite_names(gradients, GRADIENT)
         if record.origin or spread:
-            origin = listed(record.origin or find_origin(record.entries))
-            if len(spread) == len(gradients) - reasons.total() > 1 and not record.origin:
-                where = "in every tensor"
-            else:
-                where = f"beginning in {origin}"
+            origin = record.origin or find_origin(record.entries)
+            logged = [entry.name for entry in gradients if isinstance(entry.outcome, Sketch)]
+            where = f"beginning in {listed(origin)}"
+            if logged and logged[-1] in origin and len(spread) > len(origin):
+                where = f"from the last layer ({listed(origin)}) on, so the loss may be the cause"
             hint = "" if self._options.guard else " guard=True finds the first such step."
             self._notices.warn(
                 f"nonfinite {self.model}",
