@@ -90,8 +90,10 @@ class GradLogger:
         self._check_open()
         if self._delivery.is_inherited:
             return self._warn_inherited()
-        for earlier in [each for each in _attached.values() if each.source.model() is None]:
-            _end(earlier)
+        for earlier in list(_attached.values()):
+            model = earlier.source.model()
+            if model is None or (model is source.model() and earlier.delivery.sink.is_closed()):
+                _end(earlier)
         name, inherited_counts = self._claim(source, name)
         attachment = self._new_attachment(source, name)
         counts = self._counts.get(name or "", inherited_counts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from gradlog.capture.collect import Collector, Held
 from gradlog.capture.containment import contained
@@ -44,7 +44,7 @@ class Attachment:
         self.saw_foreign_optimizer = False
         self._collector = Collector(source, options)
         self._publisher = Publisher(name, options, delivery, notices)
-        self._probation: Probation | None = Probation(options.start_step)
+        self._probation: Probation | None = Probation(source, options.start_step)
         self._held = Held()
         self._draft: Draft | None = None
         self._role: Role | None = None
@@ -67,7 +67,7 @@ class Attachment:
         self.steps.restart(step)
         self._collector.overflows = Overflows(overflows)
         if self._probation is not None:
-            self._probation = Probation(step)
+            self._probation = Probation(self.source, step)
 
     def counts(self) -> dict[str, int]:
         """The arguments of `resume` that continue from here."""
@@ -83,14 +83,19 @@ class Attachment:
         """Whether the gradients now being computed may end up in a record."""
         if self.is_idle:
             return False
-        draft = self._draft
-        return (draft is not None and draft.scheduled) or self.steps.next_may_be_due()
+        in_logged_cycle = self._probation is not None and self._probation.is_scheduled
+        return self.steps.next_may_be_logged() or in_logged_cycle
 
-    def watches_backward(self) -> bool:
+    def before_backward(self) -> bool:
+        """Whether this backward pass is to be reported."""
         options = self.options
         if self._probation is not None or options.guard:
             return not self.is_idle
-        return (options.when == "backward" or options.activations) and self.may_log_next()
+        if (options.when == "backward" or options.activations) and self.may_log_next():
+            return True
+        if self._held.unused:
+            self._held = Held()  # the pass outdates it
+        return False
 
     def gradients_cleared(self) -> None:
         """The gradients that earlier backward passes left are gone or spent."""
@@ -104,26 +109,28 @@ class Attachment:
         self._held = Held()
 
     def activation(self, items: list[Item]) -> None:
-        self._held.activations.append(self.source.read(items))
+        self._held.arriving.append(self.source.read(items))
 
-    def after_backward(self) -> None:
-        options, source, probation = self.options, self.source, self._probation
-        scheduled = False
-        if probation is not None:
-            if probation.in_cycle:
-                scheduled = self._draft is not None and self._draft.scheduled
-            else:
-                scheduled = self.steps.advance() and options.is_due(self.steps.upcoming - 1)
+    def backward_passed_by(self) -> None:
+        """A backward pass ended that reached none of the parameters."""
+        self._held.arriving = []
+
+    def after_backward(self, scaling: Scaling = UNSCALED) -> None:
+        """`scaling` matters only if no optimizer follows to tell it."""
+        options, probation, held = self.options, self._probation, self._held
+        if probation is not None and not probation.in_cycle:
             probation.in_cycle = True
+            probation.is_scheduled = self.steps.advance() and self.steps.is_due()
+        scheduled = probation is not None and probation.is_scheduled
         before_clipping = options.when == "backward" and self.may_log_next()
-        if not (scheduled or before_clipping or options.guard):
+        if not (scheduled or before_clipping or options.guard or held.arriving):
             return
-        listing, parameters = choose(source, options)
-        held = self._held
+        held.step = self.steps.peek()
+        listing, parameters = choose(self.source, options)
         self._collector.after_backward(held, listing, parameters, scheduled or before_clipping)
         if probation is not None and (scheduled or held.suspicion):
             self._draft = self._open(self.steps.upcoming - 1, scheduled)
-            self._collector.add_update(self._draft, parameters, UNSCALED, held, "backward")
+            self._collector.add_cycle(self._draft, parameters, scaling, held)
 
     def before_update(
         self,
@@ -133,34 +140,21 @@ class Attachment:
         during_backward: bool = False,
     ) -> None:
         """An optimizer is about to update `parameters`, whose ids are `keys`."""
-        if self._probation is not None:
-            self.steps.restart(self._probation.first_unwritten)
-            self._probation = self._draft = None
         self._is_scaled = scaling is not UNSCALED
-        if self._is_scaled and self._collector.overflows.note(scaling):
-            self._held = Held()
-            return
-        options, held = self.options, self._held
-        if self.steps.begins(keys):
-            self._finish()
-            if options.is_due(self.steps.upcoming - 1) and not self.is_idle:
-                self._draft = self._open(self.steps.upcoming - 1)
-        if self._draft is None and options.guard and not self.is_idle:
-            self._draft = self._open(self.steps.upcoming - 1, scheduled=False)
-        draft = self._draft
-        if draft is not None:
-            own = {id(each): each for each in parameters() if id(each) in draft.awaited}
-            draft.awaited.difference_update(own)
-            # What backward left counts only if it came after these parameters' last update.
-            if during_backward or not held.unused.issuperset(own):
-                usable = Held(activations=held.activations)
-            else:
-                usable = held
-            if own:
-                self._collector.add_update(draft, own, scaling, usable, options.when)
-        if held.unused or held.activations:
-            held.unused -= keys
-            held.activations = []
+        if self._probation is not None:
+            self._end_probation(self._probation)
+        overflows, held = self._collector.overflows, self._held
+        if self._is_scaled and overflows.skips(scaling):
+            overflows.on_host += self.steps.skip(keys)
+        else:
+            if self.steps.begins(keys):
+                self._finish()
+            scheduled = self.steps.claim(keys)
+            if (scheduled or self.options.guard) and not self.is_idle:
+                draft, own = self._draft_for(list(parameters()), scheduled)
+                usable = held.usable_for(own, during_backward)
+                self._collector.add_update(draft, own, scaling, usable, self.options.when)
+        held.spend(keys)
 
     def after_update(self, parameters: Callable[[], Iterable[Parameter]]) -> None:
         draft = self._draft
@@ -186,23 +180,13 @@ class Attachment:
     @contained
     def release(self, final: bool) -> None:
         """Publishes every captured step, for a flush."""
-        probation, draft = self._probation, self._draft
+        probation = self._probation
         if probation is None:
             self._finish()
-            if final or not self._is_scaled:  # or the scaler may yet call it an overflow
-                self._report_unclaimed()
-            if draft is not None and draft.awaited and not final:
-                # Another optimizer may still add to this step, in an event of its own.
-                self._draft = Draft(draft.step, draft.listing, draft.scheduled)
-                self._draft.awaited = draft.awaited
-            return
-        is_first = draft is not None and draft.step == probation.first_unwritten
-        if is_first and not (final or probation.cycles_ended) and self.source.optimizer_exists():
-            return  # a flush between the first backward and the first update
-        self._publish(probation.release(self.steps.upcoming))
-        if draft is not None:
+            self._report_unclaimed()
+        elif final or self._draft is None or not probation.awaits_first_update():
+            self._publish(probation.release(self.steps.upcoming))
             self._finish()
-            self._draft = Draft(draft.step, draft.listing, draft.scheduled)
 
     def explain_silence(self) -> None:
         """Warns if training went on and no gradient was logged. Call after a flush."""
@@ -216,7 +200,9 @@ class Attachment:
             every = self.options.every or "'auto'"
             why = f"no step up to {self.steps.current} was due under every={every}"
         elif self.saw_foreign_optimizer:
-            why = "an optimizer stepped, but not on this model's parameters: was the model copied?"
+            why = "an optimizer stepped, but not on this model's parameters; perhaps on a copy"
+        elif self.source.has_gradients():
+            why = "the model has gradients, but no backward or optimizer was seen; call log(net)"
         else:
             why = None
         if why and not self.notices.explained:
@@ -229,8 +215,35 @@ class Attachment:
             raise error.__cause__ from None
         self.notices.fault(error)
 
-    def _open(self, step: int, scheduled: bool = True) -> Draft:
-        draft = Draft(step, choose(self.source, self.options)[0], scheduled)
+    def _end_probation(self, probation: Probation) -> None:
+        self.steps.restart(probation.first_unwritten)
+        self._probation = self._draft = None
+        for draft in probation.held:  # passes that no update followed: only an alarm counts
+            draft.scheduled, draft.readings = False, []
+            draft.step = draft.step if self.options.step else self.steps.upcoming
+        self._publish([] if self._is_scaled else probation.held)
+
+    def _draft_for(
+        self, parameters: list[Parameter], scheduled: bool
+    ) -> tuple[Draft, dict[int, Parameter]]:
+        """The draft that an update adds to, and those of its parameters that are chosen."""
+        draft = self._draft
+        if draft is not None:
+            # A GAN may freeze one network for the other's update, and thaw it for its own.
+            frozen = (each for each in parameters if id(each) in draft.listing.frozen)
+            if draft.scheduled != scheduled or not all(map(self.source.untrainable, frozen)):
+                self._finish()
+        if self._draft is None:
+            logged = self.steps.logged if scheduled else None
+            others = (logged or set()).difference(map(id, parameters))
+            self._draft = self._open(self.steps.upcoming - 1, scheduled, others)
+        own = {id(each): each for each in parameters if id(each) in self._draft.listing.chosen}
+        self._draft.awaited.difference_update(own)
+        return self._draft, own
+
+    def _open(self, step: int, scheduled: bool, logged_already: Collection[int] = ()) -> Draft:
+        draft = Draft(step, choose(self.source, self.options, logged_already)[0], scheduled)
+        draft.awaited.difference_update(logged_already)
         if scheduled:
             draft.expect_layers(self.source, list(choose_layers(self.source, self.options)))
         return draft
@@ -238,8 +251,9 @@ class Attachment:
     def _report_unclaimed(self) -> None:
         """Checks gradients that no update followed: a loop may skip or raise on a bad step."""
         held = self._held
-        if held.suspicion is not None and held.unused and self.source.model() is not None:
-            draft = self._open(self.steps.peek(), scheduled=False)
+        # Under a loss scaler they may be a routine overflow.
+        if held.suspicion is not None and held.unused and not self._is_scaled:
+            draft = self._open(held.step, scheduled=False)
             names = {name for key, name in draft.listing.chosen.items() if key in held.unused}
             draft.checks.append(held.suspicion.check(names, one))
             self._publish([draft])

@@ -10,7 +10,7 @@ from gradlog.capture.draft import Draft
 from gradlog.capture.overflows import Overflows
 from gradlog.capture.readings import merged_by_name, only, read_with_numbers, unscaled
 from gradlog.capture.selection import Listing
-from gradlog.capture.source import Parameter, Reading, Scaling, Source
+from gradlog.capture.source import UNSCALED, Parameter, Reading, Scaling, Source
 from gradlog.options import Options
 from gradlog.record import GRADIENT, WEIGHT
 
@@ -19,10 +19,24 @@ from gradlog.record import GRADIENT, WEIGHT
 class Held:
     """What the backward passes since the last update have left."""
 
-    unused: set[int] = field(default_factory=set)  # parameters that the next two stand for
+    step: int = 0
+    unused: set[int] = field(default_factory=set)  # parameters not updated since
     gradients: Reading | None = None
     suspicion: guard.Suspicion | None = None
     activations: list[Reading] = field(default_factory=list)
+    arriving: list[Reading] = field(default_factory=list)  # from the pass that is running
+    is_spent: bool = False
+
+    def usable_for(self, parameters: Mapping[int, Parameter], during_backward: bool) -> Held:
+        """What backward left counts only if it came after these parameters' last update."""
+        if during_backward:
+            return Held(activations=self.arriving)
+        return self if self.unused.issuperset(parameters) else Held()
+
+    def spend(self, keys: frozenset[int]) -> None:
+        self.is_spent, self.arriving = True, []
+        if self.unused:
+            self.unused -= keys
 
 
 class Collector:
@@ -36,6 +50,8 @@ class Collector:
         """Runs the guard, and reads the gradients if they are `wanted`."""
         source, options = self._source, self._options
         held.unused, held.gradients = set(parameters), None
+        held.activations = ([] if held.is_spent else held.activations) + held.arriving
+        held.arriving, held.is_spent = [], False
         if options.guard:
             held.suspicion = guard.inspect(source, listing, parameters)
         if wanted:
@@ -79,9 +95,21 @@ class Collector:
             draft.when = "backward"
             draft.readings.append(unscaled(only(early, names), draft.loss_scale))
         if held.activations:
-            draft.readings.append(unscaled(merged_by_name(held.activations[:]), draft.loss_scale))
+            layers = unscaled(merged_by_name(held.activations), draft.loss_scale)
+            # A GAN's critic also sees the generator's pass. Its own update's reading comes first.
+            draft.readings.insert(0, only(layers, {name.rpartition(".")[0] for name in names}))
+            draft.readings.append(layers)
         if options.updates:
             draft.copy_weights(source, parameters)
+
+    def add_cycle(
+        self, draft: Draft, parameters: Mapping[int, Parameter], scaling: Scaling, held: Held
+    ) -> None:
+        """The gradients of a loop with no optimizer, as backward has just left them."""
+        self.add_update(draft, parameters, scaling, held, "backward")
+        reading = held.gradients or (held.suspicion and held.suspicion.reading)
+        if scaling is not UNSCALED and reading:  # the scaler steps copies, and tells us nothing
+            draft.overflow = lambda: len(guard.nonfinite_names(reading(), GRADIENT))
 
     def add_present(self, draft: Draft, parameters: Mapping[int, Parameter]) -> None:
         """The gradients as they are, for `GradLogger.log`."""

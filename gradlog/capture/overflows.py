@@ -15,14 +15,15 @@ class Overflows:
         self.on_host = count
         self.on_device: float | Tensor = 0.0
 
-    def note(self, scaling: Scaling) -> bool:
-        """True if it is known, without a wait, that the scaler skips this update."""
+    def skips(self, scaling: Scaling) -> bool:
+        """True if it is known, without a wait, that the scaler skips this update.
+
+        A flag that is still on its device is counted there.
+        """
         if not isinstance(scaling.overflow, float):
             self.on_device = (scaling.overflow > 0) + self.on_device
             return False
-        handled = bool(scaling.overflow) and is_handled(scaling.overflow, float(scaling.loss_scale))
-        self.on_host += handled
-        return handled
+        return bool(scaling.overflow) and is_handled(scaling.overflow, float(scaling.loss_scale))
 
     def total(self) -> int:
         """Waits for the device."""

@@ -24,7 +24,7 @@ class Publisher:
         self._options, self._delivery, self._notices = options, delivery, notices
         self._gradients_written = False
         self._first_empty: str | None = None
-        self._alarmed_step: int | None = None
+        self._last_alarm: tuple[int | None, list[str]] = None, []
 
     def publish(self, draft: Draft, role: Role) -> None:
         self._delivery.submit(lambda: self._encode(draft, role))
@@ -38,12 +38,14 @@ class Publisher:
         record = draft.resolve(self.model, role)
         if record is None:
             return None
+        alarmed_step, origin = self._last_alarm
         if record.origin:
+            self._last_alarm = record.step, record.origin
             # A run that stays non-finite is recorded where it turned, then on its schedule.
-            repeated = self._alarmed_step in (record.step - 1, record.step)
-            self._alarmed_step = record.step
-            if repeated and not draft.scheduled:
+            if alarmed_step in (record.step - 1, record.step) and not draft.scheduled:
                 return None
+        elif alarmed_step == record.step:
+            record.origin = origin  # the loop skipped the bad pass, whose record this replaces
         self._review(record)
         self.written += 1
         return encode(record, weight_histograms=self._options.weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from gradlog.capture.source import Item, Reading, Source, Tensor
@@ -68,6 +69,7 @@ def unscaled(reading: Reading, scale: Number) -> Reading:
 def merged_by_name(readings: Sequence[Reading]) -> Reading:
     """One entry per layer, over its outputs, its calls and the micro-batches."""
 
+    @functools.cache
     def finish() -> list[Entry]:
         parts: dict[str, list[tuple[Entry, Sketch]]] = {}
         for reading in readings:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from gradlog.capture.source import Item, Parameter, Source, Tensor
@@ -18,6 +18,7 @@ class Listing(NamedTuple):
 
     entries: list[Entry]  # one skip per name, which a reading of that name replaces
     chosen: dict[int, str]  # the names to read, by parameter id
+    frozen: set[int]
 
     def items(
         self, kind: str, parameters: Mapping[int, Parameter], get: Callable[[Parameter], Tensor]
@@ -25,7 +26,11 @@ class Listing(NamedTuple):
         return [Item(kind, self.chosen[key], get(each), each) for key, each in parameters.items()]
 
 
-def choose(source: Source, options: Options) -> tuple[Listing, dict[int, Parameter]]:
+def choose(
+    source: Source, options: Options, trained: Collection[int] = ()
+) -> tuple[Listing, dict[int, Parameter]]:
+    """`trained` are parameters that count as trainable even if they have been frozen since."""
+    frozen: set[int] = set()
     entries: dict[str, Entry] = {}
     chosen: dict[int, str] = {}
     parameters: dict[int, Parameter] = {}
@@ -36,14 +41,17 @@ def choose(source: Source, options: Options) -> tuple[Listing, dict[int, Paramet
             reason = skip("tied", chosen[key])
         elif filtered and not options.selects(name):
             reason = _FILTERED
+        elif (untrainable := source.untrainable(parameter)) and key not in trained:
+            reason = untrainable
+            frozen.add(key)
         else:
-            reason = source.untrainable(parameter) or _NOT_UPDATED
+            reason = _NOT_UPDATED
         while name in entries:  # dropping a wrapper's part can make two names meet
             name += "'"
         if reason is _NOT_UPDATED:
             chosen[key], parameters[key] = name, parameter
         entries[name] = Entry(GRADIENT, name, reason)
-    return Listing(list(entries.values()), chosen), parameters
+    return Listing(list(entries.values()), chosen, frozen), parameters
 
 
 def choose_layers(source: Source, options: Options) -> dict[str, Any]:

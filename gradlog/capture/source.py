@@ -61,7 +61,11 @@ class Source(ABC):
     in_lockstep = False
 
     def __init__(self, model: Any) -> None:
-        self.model = weakref.ref(model)
+        self._model = weakref.ref(model)
+
+    def model(self) -> Any:
+        """None once the model has been freed."""
+        return self._model()
 
     @abstractmethod
     def parameters(self) -> list[tuple[str, Parameter]]:
@@ -115,6 +119,10 @@ class Source(ABC):
     def edited_since_backward(self, parameters: Mapping[int, Parameter]) -> list[int] | None:
         """None if the gradients are as backward left them; else those changed on their own."""
         return []
+
+    def has_gradients(self) -> bool:
+        """Whether something has made gradients, where a framework lets that be told."""
+        return False
 
     def why_unseen(self, layer: str) -> str:
         return "it did not run, or no gradient reached its output"

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 from transformers.integrations import TensorBoardCallback
+from transformers.trainer_callback import CallbackHandler
 
 from gradlog.integrations.base import TrainerLogging
 
@@ -32,7 +33,8 @@ class GradlogCallback(TrainerLogging, TrainerCallback):
 def _tensorboard_writer() -> Any:
     """A callback is given neither the Trainer nor the other callbacks; its caller has them."""
     for caller in inspect.stack(0):
-        for callback in getattr(caller.frame.f_locals.get("self"), "callbacks", ()):
-            if isinstance(callback, TensorBoardCallback):
-                return callback.tb_writer
+        handler = caller.frame.f_locals.get("self")
+        if isinstance(handler, CallbackHandler):
+            boards = (each for each in handler.callbacks if isinstance(each, TensorBoardCallback))
+            return next((board.tb_writer for board in boards), None)
     return None

@@ -28,6 +28,9 @@ class Sink(ABC):
     def write(self, event: bytes) -> None:
         """Appends a framed event and hands it to the operating system."""
 
+    def is_closed(self) -> bool:
+        return False
+
     def flush(self) -> None:  # noqa: B027
         """Completes what `write` leaves buffered, which only remote files do."""
 
@@ -118,6 +121,9 @@ class WriterSink(Sink):
             internals.file.write(event)
             if isinstance(internals.file, io.BufferedWriter):
                 internals.file.flush()
+
+    def is_closed(self) -> bool:
+        return self._internals(self._writer) is None
 
     def flush(self) -> None:
         internals = self._internals(self._writer)

@@ -1,5 +1,6 @@
 """Kinds of block, the diagnostic options, and MXNet's writers."""
 
+import contextlib
 import gc
 import os
 import socket
@@ -14,7 +15,7 @@ import pytest
 from mxnet import autograd, gluon
 
 from gradlog import GradLogger
-from tests.support.blocks import loss_of, mlp, sgd, train
+from tests.support.blocks import loss_of, mlp, sgd, train, weights_of
 from tests.support.events import assert_histogram, logged, steps
 from tests.support.processes import ROOT, run_python
 
@@ -295,3 +296,29 @@ def test_a_distributed_kvstore_gets_a_warning_that_says_what_is_logged(tmp_path)
             service.wait()
     assert result.stderr.count("gradlog: with a distributed kvstore") == 1
     assert_histogram(logged(tmp_path)[1].gradient("0.weight"), np.load(tmp_path / "own.npy"))
+
+
+def test_hidden_gradients_change_no_bit_of_a_convolutional_net(tmp_path):
+    def trained(attach):
+        mx.random.seed(0)
+        net = gluon.nn.Sequential()
+        for _ in range(2):
+            net.add(gluon.nn.Conv2D(16, 3), gluon.nn.BatchNorm(), gluon.nn.Activation("relu"))
+        net.initialize()
+        with attach(net):
+            with autograd.record():
+                net(mx.nd.random.normal(shape=(4, 16, 12, 12))).square().backward()
+            sgd(net.collect_params()).step(4)
+        return weights_of(net)
+
+    logger = GradLogger(tmp_path, activations=True)
+    np.testing.assert_equal(trained(logger.attach), trained(contextlib.nullcontext))
+    assert len(logged(tmp_path)[0].names("activation_gradients")) == 6
+
+
+def test_hidden_gradients_send_backward_no_further_than_it_goes(tmp_path):
+    net = mlp()
+    net[0].collect_params().setattr("grad_req", "null")
+    with GradLogger(tmp_path, activations=True).attach(net), autograd.record():
+        net[2](mx.nd.shuffle(net[0](mx.nd.ones((3, 4))))).backward()
+    assert logged(tmp_path)[0].names("activation_gradients")[0] == "2"

@@ -15,7 +15,7 @@ from tests.support.ranks import launch
 SIZES = {name: size for size, runs in RUNS.items() for name in runs}
 REPLICATED = [name for name in SIZES if name.startswith(("ddp", "zero"))]
 MERGED = [
-    *("fsdp2", "fsdp2_bins", "fsdp2_everything", "tensor_parallel", "partial"),
+    *("fsdp2", "fsdp2_root", "fsdp2_bins", "fsdp2_everything", "tensor_parallel", "partial"),
     *RUNS[4],
 ]
 
@@ -114,6 +114,12 @@ def test_a_gradient_that_one_rank_lacks_is_skipped_with_no_hang(outcome):
     del truth["0.weight"]
     assert_gradients(run.records[2], truth)
     assert "some ranks" in run.records[2].skipped["0.weight"]
+
+
+def test_a_flush_on_one_rank_keeps_the_ranks_in_step(outcome):
+    run = outcome("fsdp2_flush")
+    assert run.records[-1].step == 2
+    assert_gradients(run.records[-1], run.truth(2))
 
 
 def test_the_guard_sees_a_nan_on_another_rank(outcome):

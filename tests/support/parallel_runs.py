@@ -34,6 +34,7 @@ class Job:
     backward: object = None
     optimizer: object = None
     attached: nn.Module = None
+    warm_up: object = None
     data_seed: int = field(default_factory=dist.get_rank)
 
 
@@ -71,6 +72,11 @@ def square():
 
 def fsdp2():
     return Job(shard(model(), line()))
+
+
+def fsdp2_at_the_root():
+    net = fully_shard(model(), mesh=line())
+    return Job(net, lambda: [(loss_of(net) / 40).backward() for _ in range(40)])
 
 
 def split(net, mesh):
@@ -119,6 +125,21 @@ def nan_on_one_rank():
     return job
 
 
+def flushed_on_one_rank():
+    """Passes with no update, then a flush on rank 0 alone, must not put the ranks out of step."""
+    job = fsdp2()
+
+    def warm_up(logger):
+        for _ in range(2):
+            job.net.zero_grad()
+            loss_of(job.net).backward()
+        if logger and dist.get_rank() == 0:
+            logger.flush()
+
+    job.warm_up = warm_up
+    return job
+
+
 def fsdp1():
     wrapped = FullyShardedDataParallel(model(), device_id=torch.device("cpu"), use_orig_params=True)
     return Job(wrapped)
@@ -158,12 +179,14 @@ RUNS = {
         "zero": (zero, {}, None),
         "zero_rank0": (zero, {}, [0]),
         "fsdp2": (fsdp2, MERGE, None),
+        "fsdp2_root": (fsdp2_at_the_root, MERGE, None),
         "fsdp2_bins": (fsdp2, {"bins": 9, **MERGE}, None),
         "fsdp2_everything": (fsdp2, {**EVERYTHING, **MERGE}, None),
         "fsdp2_shards": (fsdp2, {}, None),
         "fsdp2_rank0": (fsdp2, {}, [0]),
         "fsdp2_uneven": (uneven, MERGE, None),
         "fsdp2_nan": (nan_on_one_rank, {"guard": True, "every": 100, **MERGE}, None),
+        "fsdp2_flush": (flushed_on_one_rank, {"every": 2, **MERGE}, None),
         "fsdp2_dead_writer": (fsdp2, MERGE, None),
         "tensor_parallel": (tensor_parallel, MERGE, None),
         "partial": (partial, MERGE, None),
@@ -192,6 +215,8 @@ def train(job, logger):
     torch.manual_seed(job.data_seed)
     history, last = [whole_weights(job.net)], Collectives()
     with logger.attach(job.attached or job.net) if logger else contextlib.nullcontext():
+        if job.warm_up:
+            job.warm_up(logger)
         for step in range(STEPS):
             with last if step == STEPS - 1 else contextlib.nullcontext():
                 optimizer.zero_grad()

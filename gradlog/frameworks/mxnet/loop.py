@@ -79,10 +79,10 @@ class LoopWatcher:
     @contained
     def enter_backward(self) -> bool:
         """True if `leave_backward` is to be called."""
-        if not self.attachment.watches_backward():
+        if not self.attachment.before_backward():
             return False
         parameters = {id(each): each for _, each in self._source.parameters()}
-        if not self.attachment.has_optimizer and self._were_zeroed(parameters):
+        if self._were_zeroed(parameters):
             self._end_cycle()
         # Lowering the flags shows which arrays this very pass reaches.
         self._saved_flags = [
@@ -102,14 +102,15 @@ class LoopWatcher:
         for _, _, array, was_fresh in saved:
             if was_fresh:
                 set_fresh(array, True)
+        hidden = self.activations.collect() if self.activations is not None else []
         if not reached:
             return
         if any(p.grad_req == "write" and c in self._reached.get(id(p), ()) for p, c in reached):
             self._end_cycle()  # the last gradients have been overwritten
         for parameter, context in reached:
             self._reached.setdefault(id(parameter), set()).add(context)
-        if self.activations is not None:
-            self.activations.collect()
+        if hidden:
+            self.attachment.activation(hidden)
         self._reach = lambda each: [
             context in self._reached.get(id(each), ()) for context in range(len(arrays_of(each)[0]))
         ]
@@ -130,6 +131,8 @@ class LoopWatcher:
             if key in parameters and parameters[key].grad_req == "add"
             for context in contexts
         ]
+        if self.attachment.has_optimizer and any(g.context.device_type == "gpu" for g in gradients):
+            return False  # not worth a wait
         with mx.autograd.pause():
             smallest_first = sorted(gradients, key=lambda each: each.size)
             return bool(gradients) and not any((g != 0).max().asscalar() for g in smallest_first)

@@ -157,6 +157,22 @@ def _leave_scaler(returned: bool) -> None:
     _ScalerStep.current = None
 
 
+# The scale of the loss that the next backward pass is to start from, if it has one.
+_unspent_scale: list[torch.Tensor] = []
+
+
+def _wrap_scaler_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
+    """Private API, as `_scaler_state`."""
+
+    def observed(scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        if not torch.compiler.is_compiling() and scaler.is_enabled():
+            _unspent_scale[:] = [scaler._scale]
+        return scaled
+
+    return observed
+
+
 def _wrap_scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
     def observed(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         _enter_scaler(scaler, optimizer)
@@ -181,8 +197,12 @@ def _enter_backward(accumulates: bool) -> list[LoopWatcher]:
 
 @torch.compiler.disable
 def _leave_backward(watching: list[LoopWatcher], returned: bool) -> None:
+    if in_backward():
+        return
+    scale = _unspent_scale.pop() if _unspent_scale else None
+    scaling = UNSCALED if scale is None or not watching else Scaling(_number(scale, 1.0))
     for watcher in watching:
-        watcher.leave_backward(returned)
+        watcher.leave_backward(returned, scaling)
 
 
 def _wrap_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -208,6 +228,7 @@ def _wrap_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 watchers: Listeners[LoopWatcher] = Listeners(
     [
         (torch.autograd, "_engine_run_backward", _wrap_engine),
+        (torch.amp.GradScaler, "scale", _wrap_scaler_scale),
         (torch.amp.GradScaler, "step", _wrap_scaler_step),
     ]
 )

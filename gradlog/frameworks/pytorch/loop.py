@@ -11,6 +11,7 @@ import torch
 
 from gradlog.capture.attachment import Attachment
 from gradlog.capture.containment import contained
+from gradlog.capture.source import Scaling
 from gradlog.frameworks.pytorch import hooks
 from gradlog.frameworks.pytorch.shards import local
 
@@ -52,6 +53,8 @@ class LoopWatcher:
         self._memberships: dict[int, _Membership] = {}
         self._model_keys: tuple[int | None, set[int]] | None = None
         self._open_steps: list[tuple[int, frozenset[int]]] = []
+        self._passes_in_step = 0
+        self._read_too_early = False  # were a backward pass to follow within this step
         self._before: dict[int, _Mark | None] = {}
         self._after: dict[int, _Mark] = {}
 
@@ -67,12 +70,14 @@ class LoopWatcher:
                 keys = frozenset()
         if keys and not self._is_supported():
             keys = frozenset()
+        self._passes_in_step = 0
         self._open_steps.append((id(optimizer), keys))
         return bool(keys)
 
     @contained
     def gradients_ready(self, optimizer: Any) -> None:
         self._source.enrol()
+        self._read_too_early = not self._passes_in_step
         self.attachment.before_update(
             self._memberships[id(optimizer)].keys,
             lambda: parameters_of(optimizer),
@@ -86,13 +91,21 @@ class LoopWatcher:
             identity, keys = self._open_steps.pop()
             if identity == id(optimizer):
                 if keys:
+                    self._read_too_early = False
                     self.attachment.after_update(lambda: parameters_of(optimizer))
                 return
 
     @contained
     def enter_backward(self) -> bool:
         """True if `leave_backward` is to be called."""
-        if not self.attachment.watches_backward() or not self._is_supported():
+        self._passes_in_step += 1
+        if self._read_too_early and self._open_steps and hooks.steps_on_stack():
+            self.attachment.notices.warn(
+                "own backward",
+                "the optimizer runs backward itself, outside its closure. What is logged is the "
+                "gradient from before that pass.",
+            )
+        if not self.attachment.before_backward() or not self._is_supported():
             return False
         self._source.enrol()
         parameters = {id(each): each for _, each in self._source.parameters()}
@@ -104,15 +117,21 @@ class LoopWatcher:
         return True
 
     @contained
-    def leave_backward(self, returned: bool) -> None:
+    def leave_backward(self, returned: bool, scaling: Scaling) -> None:
         self.in_backward = False
         marks = {id(each): mark for _, each in self._source.parameters() if (mark := _mark(each))}
         # Another model's backward pass leaves these gradients alone.
         reached = any(mark[:2] != (self._before.get(key) or ())[:2] for key, mark in marks.items())
         self._source.refresh()
         if returned and (reached or self._source.in_lockstep):
+            # FSDP2 has other parameters in place until backward ends, so only now can we tell.
+            was_hidden = self._after and self._before.keys().isdisjoint(self._after)
+            if was_hidden and not self.attachment.has_optimizer and not self._were_added_to(marks):
+                self.attachment.gradients_cleared()
             self._after = marks
-            self.attachment.after_backward()
+            self.attachment.after_backward(scaling)
+        else:
+            self.attachment.backward_passed_by()
 
     def edited_since_backward(self, parameters: Mapping[int, torch.Tensor]) -> list[int] | None:
         writes = {}
@@ -130,18 +149,33 @@ class LoopWatcher:
 
     def _were_cleared(self, parameters: Mapping[int, torch.nn.Parameter]) -> bool:
         known = [key for key in self._after if key in parameters]
-        if any(self._before[key] != self._after[key] for key in known):
-            return True
-        if self.attachment.has_optimizer:
+        if not known:
             return False
-        if not known:  # FSDP2 has other parameters in place until backward ends
-            return True
+        written = []
+        for key in known:
+            now, then = self._before[key], self._after[key]
+            if now is None or now._replace(gradient_version=then.gradient_version) != then:
+                return True
+            if now != then:
+                written.append(key)
         if self._source.in_lockstep:  # ranks must agree, and their values differ
-            return False
-        # `grad.data.zero_()` leaves no mark. The first gradient that is not zero settles it.
-        gradients = (self._source.gradient(parameters[key]) for key in known)
+            return bool(written)
+        if written:  # zeroed, or only clipped; on a device it is not worth a wait to tell
+            return not parameters[written[0]].is_cpu or self._are_zero(parameters, written, True)
+        # `grad.data.zero_()` leaves no mark.
+        return not self.attachment.has_optimizer and self._are_zero(parameters, known, False)
+
+    def _were_added_to(self, marks: Mapping[int, _Mark]) -> bool:
+        pairs = ((then, marks.get(key)) for key, then in self._after.items())
+        return any(now and now.gradient == then.gradient and now > then for then, now in pairs)
+
+    def _are_zero(
+        self, parameters: Mapping[int, torch.nn.Parameter], keys: list[int], if_sparse: bool
+    ) -> bool:
+        """The first gradient that is not zero settles it, so the smallest go first."""
+        gradients = (self._source.gradient(parameters[key]) for key in keys)
         dense = [local(g) for g in gradients if getattr(g, "layout", None) == torch.strided]
-        return bool(dense) and not any(each.any() for each in sorted(dense, key=torch.numel))
+        return not any(g.any() for g in sorted(dense, key=torch.numel)) if dense else if_sparse
 
     def _keys_of(self, optimizer: Any) -> frozenset[int]:
         """The ids of this model's parameters in the optimizer, cached for unlogged steps."""

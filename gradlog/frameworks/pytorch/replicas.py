@@ -25,6 +25,10 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def spans_all_ranks(group: Any) -> bool:
+    return bool(dist.get_world_size(group) == dist.get_world_size())
+
+
 def _default_store() -> Any:
     """Private API: the store that the ranks met through has no public accessor."""
     return dist.distributed_c10d._get_default_store()
@@ -37,7 +41,7 @@ class Election:
         self._own: dict[str, Any] = {"directory": directory, "names": names, "digest": None}
         self._enrolled = self._post()
 
-    def decide(self, entries: list[Entry]) -> Role:
+    def decide(self, entries: list[Entry], is_replicated: bool) -> Role:
         digest = hashlib.sha256()
         for kind, name, outcome, _, _, shard in entries:
             if kind == GRADIENT and isinstance(outcome, Sketch) and not shard:
@@ -46,7 +50,7 @@ class Election:
         self._own["digest"] = digest.hexdigest()
         try:
             self._post()
-            return self._compare()
+            return self._compare(is_replicated)
         except dist.DistError:  # rank 0 has already left, and taken the store with it
             return Role(replica=self._rank > 0, rank=self._rank)
 
@@ -56,21 +60,23 @@ class Election:
         self._store.set(str(self._rank), json.dumps({**self._own, "time": now}))
         return now
 
-    def _compare(self) -> Role:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def _compare(self, is_replicated: bool) -> Role:
+        """`is_replicated` says that all ranks are known to hold the same model."""
+        deadline = time.monotonic() + (0 if is_replicated else PATIENCE_SECONDS)
         names = self._own["names"]
         partial = same_names = False
         for rank in range(self._rank):
             if not self._store.check([str(rank)]):
                 continue
             peer = json.loads(self._store.get(str(rank)))
-            while peer["names"] == names and not peer["digest"] and time.monotonic() < deadline:
-                time.sleep(0.005)
-                peer = json.loads(self._store.get(str(rank)))
-            if peer["digest"] and peer["time"] < self._enrolled and peer["names"] == names:
-                continue  # left by an earlier run in the same processes
-            if peer["names"] == names and peer["digest"] in (None, self._own["digest"]):
-                return Role(replica=True, rank=self._rank)
+            if peer["names"] == names:
+                while not peer["digest"] and time.monotonic() < deadline:
+                    time.sleep(0.005)
+                    peer = json.loads(self._store.get(str(rank)))
+                if peer["digest"] and peer["time"] < self._enrolled:
+                    continue  # left by an earlier run in the same processes
+                if is_replicated or peer["digest"] in (None, self._own["digest"]):
+                    return Role(replica=True, rank=self._rank)
             if peer["directory"] == self._own["directory"]:
                 partial = True
                 same_names |= not set(names).isdisjoint(peer["names"])

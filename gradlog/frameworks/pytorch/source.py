@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from gradlog.capture.source import Item, Reading, Role, Source
 from gradlog.frameworks.pytorch import hooks, names, shards
 from gradlog.frameworks.pytorch.activations import ActivationWatcher
 from gradlog.frameworks.pytorch.loop import LoopWatcher, parameters_of
-from gradlog.frameworks.pytorch.replicas import Election, is_distributed
+from gradlog.frameworks.pytorch.replicas import Election, is_distributed, spans_all_ranks
 from gradlog.kernels import torch_dispatch
 from gradlog.record import Entry, Skip, skip
 
@@ -25,11 +26,30 @@ _FROZEN, _NO_GRADIENT = skip("frozen"), skip("no_gradient")
 
 class TorchSource(Source):
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(names.unwrap(model))
+        is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+        self._is_replicated = is_ddp and spans_all_ranks(model.process_group)
+        model = names.unwrap(model)
+        super().__init__(model)
+        is_container = type(model) in (nn.ModuleDict, nn.ModuleList, nn.Sequential)
+        parts = model.named_children() if is_container else ()
+        self._parts = {name: weakref.ref(each) for name, each in parts}
         self._watcher: LoopWatcher | None = None
         self._activations: ActivationWatcher | None = None
         self._election: Election | None = None
         self._under_deepspeed = False
+
+    def model(self) -> Any:
+        model = super().model()
+        if model is not None or not self._parts:
+            return model
+        # In `attach(nn.ModuleDict(...))` the container is dropped at once, and its parts train on.
+        stand_in = nn.Module()
+        for name, part in self._parts.items():
+            stand_in.add_module(name, part())
+        return stand_in if all(part() is not None for part in self._parts.values()) else None
+
+    def has_gradients(self) -> bool:
+        return any(each.grad is not None for _, each in self.parameters())
 
     def prepare(self, all_ranks: bool, warn: Callable[[str, str], None]) -> None:
         super().prepare(all_ranks, warn)
@@ -105,12 +125,15 @@ class TorchSource(Source):
 
     def elect(self, entries: Callable[[], list[Entry]]) -> Role:
         if self._election is not None:
-            return self._election.decide(entries())
-        if not is_distributed():
+            role = self._election.decide(entries(), self._is_replicated)
+        elif is_distributed():  # `log` on a model that is not attached: whoever calls writes
+            rank = torch.distributed.get_rank()
+            role = Role(replica=self.all_ranks and self._is_replicated and rank > 0, rank=rank)
+        else:
             return Role()
-        # `log` on a model that is not attached: whoever calls writes, but a merged mesh only once.
-        is_first = all(shards.is_first_on_mesh(each) for _, each in self.parameters())
-        return Role(replica=self.all_ranks and not is_first, rank=torch.distributed.get_rank())
+        if self.all_ranks and not all(shards.is_first_on_mesh(p) for _, p in self.parameters()):
+            return Role(replica=True, rank=role.rank)
+        return role
 
     def optimizer_exists(self) -> bool:
         keys = {id(each) for _, each in self.parameters()}
