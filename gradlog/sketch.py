@@ -37,7 +37,7 @@ def _bucket_edges() -> tuple[Floats, Floats]:
 LOWER_EDGES, UPPER_EDGES = _bucket_edges()
 
 
-@dataclass
+@dataclass(slots=True)
 class Sketch:
     """Counts and moments of one tensor. `min`, `max` and the sums cover its finite values."""
 

@@ -67,8 +67,8 @@ def _cut(sketches: Sequence[Sketch]) -> list[tuple[Floats, Floats]]:
     kept = np.column_stack([kept, np.where(zeros > 0, _ZERO, highest)])
     evenly = _LEFT[lowest, None] + (_RIGHT[highest] - _LEFT[lowest])[:, None] * EVEN_CUTS
     lasts = np.column_stack([kept - 1, kept, np.searchsorted(_RIGHT, evenly), highest])
-    inside = (lasts >= lowest[:, None]) & (lasts <= highest[:, None])
-    ends = np.unique((lasts + rows[:, None])[inside])
+    ends = (np.sort(lasts.clip(lowest[:, None], highest[:, None])) + rows[:, None]).ravel()
+    ends = ends[np.diff(ends, prepend=-1) > 0]
 
     merged = np.diff(running[np.searchsorted(keys, ends, side="right")], prepend=0).astype(float)
     limits = (_RIGHT[ends & 0x1FFF] / divisors[ends >> 13]).clip(-FLOAT32_MAX, FLOAT32_MAX)

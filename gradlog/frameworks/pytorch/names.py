@@ -30,7 +30,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Each module once, in model order, wrappers left out. The model itself is named ""."""
     first_names: dict[int, tuple[str, nn.Module]] = {}
-    for prefix, module in _walk(model, "", []):
+    for prefix, module, _ in _walk(model, "", []):
         if unwrap(module) is module:
             first_names.setdefault(id(module), (prefix[:-1], module))
     return list(first_names.values())
@@ -40,8 +40,8 @@ def named_parameters(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
     """Every name of every parameter, in model order."""
     return [
         (prefix + name, parameter)
-        for prefix, module in _walk(model, "", [])
-        for name, parameter in _members(module)[0]
+        for prefix, _, parameters in _walk(model, "", [])
+        for name, parameter in parameters
         if parameter is not None
     ]
 
@@ -57,12 +57,15 @@ def is_layer(module: nn.Module) -> bool:
     return not is_container and all(name == "parametrizations" for name, _ in children)
 
 
-def _walk(
-    module: nn.Module, prefix: str, found: list[tuple[str, nn.Module]], above: tuple[int, ...] = ()
-) -> list[tuple[str, nn.Module]]:
-    found.append((prefix, module))
-    above += (id(module),)
-    for name, child in _members(module)[1]:
+Paths = list[tuple[str, nn.Module, Any]]
+
+
+def _walk(module: nn.Module, prefix: str, found: Paths, above: tuple[int, ...] = ()) -> Paths:
+    """Each path to a module, as a prefix for names, with the module and its own parameters."""
+    parameters, children = _members(module)
+    found.append((prefix, module, parameters))
+    for name, child in children:
         if child is not None and id(child) not in above:  # a layer may refer to its parent
-            _walk(child, prefix if _wraps(module, name) else f"{prefix}{name}.", found, above)
+            path = prefix if _wraps(module, name) else f"{prefix}{name}."
+            _walk(child, path, found, (*above, id(module)))
     return found
