@@ -2,10 +2,12 @@
 
 import statistics
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 import transformers
 from sklearn.datasets import load_sample_images
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from benchmarks.measure import bytes_in, median_seconds, milliseconds, print_table, verdict
 from benchmarks.torch_steps import IdleOptimizer, add_histogram_step, gradlog_step, wandb_reduction
@@ -31,12 +33,26 @@ def resnet50() -> torch.nn.Module:
     return net
 
 
-def step_microseconds(net: torch.nn.Module) -> float:
+def added_microseconds(net: torch.nn.Module) -> float:
+    """Steps with and without PyTorch's global hooks take turns, to meet the same noise."""
     optimizer = IdleOptimizer(net)
-    return median_seconds(lambda: [optimizer.step() for _ in range(1000)], 15) * 1e3
+
+    def per_step() -> float:
+        return median_seconds(lambda: [optimizer.step() for _ in range(200)], 1) / 200 * 1e6
+
+    def added() -> float:
+        with (
+            mock.patch.dict(_global_optimizer_pre_hooks, clear=True),
+            mock.patch.dict(_global_optimizer_post_hooks, clear=True),
+        ):
+            bare = per_step()
+        return per_step() - bare
+
+    with gradlog_step(net, every=10**9):
+        return statistics.median(added() for _ in range(101))
 
 
-def rows(net: torch.nn.Module, floors: tuple[int, int], bare: float) -> Iterator[list[str]]:
+def rows(net: torch.nn.Module, floors: tuple[int, int]) -> Iterator[list[str]]:
     gradients = [each.grad for each in net.parameters()]
     with add_histogram_step(net) as (step, directory):
         peer = median_seconds(step, PEER_REPEATS)
@@ -63,14 +79,12 @@ def rows(net: torch.nn.Module, floors: tuple[int, int], bare: float) -> Iterator
     with gradlog_step(net, every=10**9, guard=True) as (step, _):
         seconds = median_seconds(step, REPEATS)
     yield ["`guard=True`, one check", f"{milliseconds(seconds)}, {seconds / floor:.1f} sums", ""]
-    with gradlog_step(net, every=10**9):
-        added = step_microseconds(net) - bare
+    added = added_microseconds(net)
     yield ["Added to a step that is not logged", f"{added:.1f} µs", verdict("20 µs", added < 20)]
 
 
 def main() -> None:
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    bare = step_microseconds(torch.nn.Linear(1, 1))  # before gradlog has installed any hook
     for name, make, floors in (
         ("distilgpt2", distilgpt2, (20, 30)),
         ("ResNet-50", resnet50, (10, 25)),
@@ -79,7 +93,7 @@ def main() -> None:
         net = make()
         sizes = [each.numel() for each in net.parameters()]
         title = f"{name}: {sum(sizes) / 1e6:.0f}M values in {len(sizes)} tensors"
-        print_table([title, "Result", "Target"], rows(net, floors, bare))
+        print_table([title, "Result", "Target"], rows(net, floors))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ SHARDED_TENSORS, WIDTHS = 20, (64, 2048)
 def step_seconds(tensors: int, elements: int) -> float:
     net = holding([torch.randn(elements) for _ in range(tensors)])
     with gradlog_step(net) as (step, directory):
-        seconds = median_seconds(step, 9)
+        seconds = median_seconds(step, 9 if tensors < 100_000 else 3)
         assert len(gradlog.read(directory)["."].names) == tensors
     return seconds
 
@@ -37,6 +37,7 @@ def growth() -> Iterator[list[str]]:
     for label, small, large in (
         ("20M to 200M elements", (10, 2_000_000), (10, 20_000_000)),
         ("1,000 to 10,000 tensors", (1000, 1000), (10_000, 1000)),
+        ("10,000 to 100,000 tensors", (10_000, 1000), (100_000, 1000)),
     ):
         first, second = step_seconds(*small), step_seconds(*large)
         result = f"{milliseconds(first)} to {milliseconds(second)}, {second / first:.1f} times"

@@ -59,6 +59,10 @@ class Attachment:
         return self._probation is None
 
     @property
+    def is_capturing(self) -> bool:
+        return self._draft is not None
+
+    @property
     def is_idle(self) -> bool:
         """Nothing can be written, and no other rank depends on this one reading."""
         return (self._silent or self.delivery.failed) and not self.source.in_lockstep
@@ -152,8 +156,9 @@ class Attachment:
             scheduled = self.steps.claim(keys)
             if (scheduled or self.options.guard) and not self.is_idle:
                 draft, own = self._draft_for(list(parameters()), scheduled)
-                usable = held.usable_for(own, during_backward)
-                self._collector.add_update(draft, own, scaling, usable, self.options.when)
+                if own or not draft.listing.chosen:
+                    usable = held.usable_for(own, during_backward)
+                    self._collector.add_update(draft, own, scaling, usable, self.options.when)
         held.spend(keys)
 
     def after_update(self, parameters: Callable[[], Iterable[Parameter]]) -> None:
@@ -162,7 +167,7 @@ class Attachment:
             return
         if self.options.updates:
             draft.read_updates(self.source, {id(each): each for each in parameters()})
-        if not draft.awaited:
+        if not draft.awaited and not draft.is_blank:
             self._finish()
 
     # Requests from the logger.
@@ -265,7 +270,7 @@ class Attachment:
 
     def _publish(self, drafts: list[Draft]) -> None:
         for draft in drafts:
-            if not (draft.readings or draft.checks):
+            if draft.is_blank:
                 continue
             if self._role is None:
                 self._role = self.source.elect(draft.entries)

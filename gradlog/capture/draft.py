@@ -38,6 +38,10 @@ class Draft:
         self.overflows: Number = zero
         self._copies: dict[int, Tensor] = {}
 
+    @property
+    def is_blank(self) -> bool:
+        return not (self.readings or self.checks)
+
     def expect_layers(self, source: Source, layers: Sequence[str]) -> None:
         self.unseen = [
             Entry(ACTIVATION, name, skip("unseen", source.why_unseen(name))) for name in layers

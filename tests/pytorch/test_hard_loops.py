@@ -64,6 +64,14 @@ def test_an_optimizer_that_sits_out_a_due_step_is_logged_at_its_next(tmp_path):
     assert series(tmp_path, "gradients/G.weight")[1:] == [(14, 3), (24, 3)]
 
 
+def test_an_optimizer_whose_parameters_are_all_filtered_adds_no_record(tmp_path):
+    both, optimizers = pair()
+    with GradLogger(tmp_path, include="G.*").attach(both):
+        for name in "GDGD":
+            update(both[name], optimizers[name], 1)
+    assert [one.names() for one in logged(tmp_path)] == [["G.weight"]] * 2
+
+
 def test_one_optimizers_overflow_leaves_the_two_in_step(tmp_path):
     (both, optimizers), scaler = pair(), torch.amp.GradScaler("cpu")
     with GradLogger(tmp_path, when="backward").attach(both):

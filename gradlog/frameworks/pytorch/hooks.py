@@ -103,13 +103,13 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | No
 def _open_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     if _ScalerStep.current is not None:
         _ScalerStep.current.reached_optimizer = True
-    updating = [watcher for watcher in watchers.all if watcher.enter_step(optimizer)]
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not updating:
-        return None
     if not callable(closure):
-        for watcher in updating:
-            watcher.gradients_ready(optimizer)
+        for watcher in watchers.all:
+            watcher.enter_step(optimizer)
+        return None
+    updating = [watcher for watcher in watchers.all if watcher.enter_step(optimizer, True)]
+    if not updating:
         return None
 
     # The gradients do not exist until the closure has run. LBFGS runs it again at trial points.
@@ -130,7 +130,7 @@ _after_own_hooks = torch.compiler.disable(_open_step)
 @torch.compiler.disable
 def _after_closure(optimizer: Optimizer, updating: list[LoopWatcher]) -> None:
     while updating:
-        updating.pop().gradients_ready(optimizer)
+        updating.pop().after_closure(optimizer)
 
 
 @torch.compiler.disable
@@ -151,8 +151,7 @@ def _leave_scaler(returned: bool) -> None:
     if returned and call is not None and not call.reached_optimizer:
         # An overflow, or an optimizer that is no torch.optim.Optimizer and so has no hooks.
         for watcher in watchers.all:
-            if watcher.enter_step(call.optimizer):
-                watcher.gradients_ready(call.optimizer)
+            watcher.enter_step(call.optimizer)
             watcher.leave_step(call.optimizer)
     _ScalerStep.current = None
 

@@ -59,8 +59,8 @@ class LoopWatcher:
         self._after: dict[int, _Mark] = {}
 
     @contained
-    def enter_step(self, optimizer: Any) -> bool:
-        """True if this call is to update the model's parameters."""
+    def enter_step(self, optimizer: Any, has_closure: bool = False) -> bool:
+        """True if `after_closure` is to be called."""
         keys = self._keys_of(optimizer)
         if self._open_steps:
             if hooks.steps_on_stack() < 2:  # an earlier step raised
@@ -72,28 +72,32 @@ class LoopWatcher:
             keys = frozenset()
         self._passes_in_step = 0
         self._open_steps.append((id(optimizer), keys))
-        return bool(keys)
+        if keys and not has_closure:
+            self._gradients_ready(optimizer, keys)
+        return has_closure and bool(keys)
 
     @contained
-    def gradients_ready(self, optimizer: Any) -> None:
-        self._source.enrol()
-        self._read_too_early = not self._passes_in_step
-        self.attachment.before_update(
-            self._memberships[id(optimizer)].keys,
-            lambda: parameters_of(optimizer),
-            hooks.scaling_of(optimizer),
-            hooks.in_backward(),
-        )
+    def after_closure(self, optimizer: Any) -> None:
+        self._gradients_ready(optimizer, self._keys_of(optimizer))
 
-    @contained
     def leave_step(self, optimizer: Any) -> None:
         while self._open_steps:
             identity, keys = self._open_steps.pop()
             if identity == id(optimizer):
-                if keys:
-                    self._read_too_early = False
-                    self.attachment.after_update(lambda: parameters_of(optimizer))
+                self._read_too_early &= not keys
+                if keys and self.attachment.is_capturing:
+                    self._after_update(optimizer)
                 return
+
+    def _gradients_ready(self, optimizer: Any, keys: frozenset[int]) -> None:
+        self._read_too_early = not self._passes_in_step
+        self.attachment.before_update(
+            keys, lambda: parameters_of(optimizer), hooks.scaling_of(optimizer), hooks.in_backward()
+        )
+
+    @contained
+    def _after_update(self, optimizer: Any) -> None:
+        self.attachment.after_update(lambda: parameters_of(optimizer))
 
     @contained
     def enter_backward(self) -> bool:
@@ -107,7 +111,6 @@ class LoopWatcher:
             )
         if not self.attachment.before_backward() or not self._is_supported():
             return False
-        self._source.enrol()
         parameters = {id(each): each for _, each in self._source.parameters()}
         self._before = {key: _mark(each) for key, each in parameters.items()}
         if self._after and self._were_cleared(parameters):
@@ -209,4 +212,7 @@ class LoopWatcher:
                 "Call logger.log(model, step) after a replay.",
             )
             return False
+        if self.attachment.has_optimizer:
+            return True
+        self._source.enrol()
         return self._source.model() is not None and not self._source.is_under_deepspeed()

@@ -156,8 +156,7 @@ class TorchSource(Source):
 
     def is_under_deepspeed(self) -> bool:
         """DeepSpeed keeps gradients in buffers of its own, so `.grad` would give wrong numbers."""
-        assert self._watcher is not None
-        if "deepspeed" in sys.modules and not self._watcher.attachment.has_optimizer:
+        if "deepspeed" in sys.modules:
             self._under_deepspeed |= _driven_by_deepspeed(self.parameters())
         if self._under_deepspeed:
             self.warn(
