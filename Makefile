@@ -10,8 +10,7 @@ PIP := -m pip install --quiet
 
 demo: .venv/torch/demo
 	$(TORCH)/python examples/digits.py --logdir runs/demo
-	$(TORCH)/gradlog report runs/demo
-	@echo "To look at the gradients: $(TORCH)/tensorboard --logdir runs/demo"
+	$(TORCH)/gradlog report runs/demo --brief
 
 demo-gluon: .venv/mxnet/test
 	$(MXNET)/python examples/digits_gluon.py --logdir runs/gluon
