@@ -6,7 +6,13 @@ from collections.abc import Iterator
 import mxboard
 import mxnet as mx
 
-from benchmarks.measure import median_seconds, milliseconds, print_table, verdict
+from benchmarks.measure import (
+    median_seconds,
+    milliseconds,
+    peak_growth_megabytes,
+    print_table,
+    verdict,
+)
 from gradlog import GradLogger
 
 
@@ -25,6 +31,17 @@ def rows(net: mx.gluon.Block, sw: mxboard.SummaryWriter) -> Iterator[list[str]]:
             ours = median_seconds(lambda: (logger.log(net), sw.flush()), 31)
         result = f"{milliseconds(ours)}, **{peer / ours:.0f}x** faster"
         yield [label, result, verdict("5x", peer / ours >= 5)]
+    yield summing_scratch(sw)
+
+
+def summing_scratch(sw: mxboard.SummaryWriter) -> list[str]:
+    net = mx.gluon.nn.Dense(10_000, in_units=25_000, use_bias=False)
+    net.initialize(mx.init.One(), [mx.cpu(0), mx.cpu(1)])
+    mx.nd.waitall()
+    with GradLogger(sw) as logger:
+        peak = peak_growth_megabytes(lambda: (logger.log(net), sw.flush()))
+    label = "Scratch memory, 1 GB gradient summed over two contexts"
+    return [label, f"{peak:.1f} MB", verdict("64 MB", peak < 64)]
 
 
 def main() -> None:

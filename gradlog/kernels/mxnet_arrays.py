@@ -10,7 +10,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-Array = Any  # an mx.nd.NDArray, or one of its subclasses
+Array = Any  # an mx.nd.NDArray, one of its subclasses, or a mxnet_sums.Sum
 # Dense, non-empty arrays in one context that are to make a single sketch.
 Group = Sequence[Array]
 

@@ -48,7 +48,7 @@ def _by_context(arrays: Sequence[Array]) -> dict[mx.Context, list[int]]:
     indices: dict[mx.Context, list[int]] = {}
     for index, array in enumerate(arrays):
         if size_of(array):
-            indices.setdefault(array.ctx, []).append(index)
+            indices.setdefault(array.context, []).append(index)
     return indices
 
 

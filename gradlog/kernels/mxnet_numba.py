@@ -4,42 +4,47 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from mxnet.base import _LIB, check_call
 
 from gradlog.kernels import Pending, numba_cpu, numba_loops
 from gradlog.kernels.mxnet_arrays import Array, Group, dtype_name, size_of
+from gradlog.kernels.mxnet_sums import Adder
 
 MAX_SPAN = 1 << 30
 MAX_SPANS = 256  # per batch
 
 
 def sketch(groups: Sequence[Group], bins: int | None) -> Pending:
-    sketches = numba_cpu.sketch(_batches(groups), len(groups), bins, thread_count())
+    sketches = numba_cpu.sketch(lambda: _batches(groups), len(groups), bins, thread_count())
     return lambda: sketches
 
 
 def all_finite(groups: Sequence[Group]) -> bool:
-    return numba_cpu.all_finite(_batches(groups), thread_count())
+    return numba_cpu.all_finite(lambda: _batches(groups), thread_count())
 
 
-def _batches(groups: Sequence[Group]) -> numba_cpu.Batches:
-    arrays = [(owner, *_readable(array)) for owner, group in enumerate(groups) for array in group]
-
-    def batches() -> list[list[numba_cpu.Span]]:
-        spans: list[numba_cpu.Span] = []
-        for owner, array, dtype in arrays:
+def _batches(groups: Sequence[Group]) -> Iterator[list[numba_cpu.Span]]:
+    adder = Adder()
+    spans: list[numba_cpu.Span] = []
+    kept_alive = []
+    for owner, group in enumerate(groups):
+        for piece, is_overwritten in adder.pieces(group):
+            array, dtype = _readable(piece)
+            kept_alive.append(array)
             address, size = address_of(array), size_of(array)
             item_bytes = np.dtype(array.dtype).itemsize
             spans += (
                 numba_cpu.Span(owner, address + at * item_bytes, min(MAX_SPAN, size - at), dtype)
                 for at in range(0, size, MAX_SPAN)
             )
-        return [spans[at : at + MAX_SPANS] for at in range(0, len(spans), MAX_SPANS)]
-
-    return batches
+            if is_overwritten or len(spans) >= MAX_SPANS:
+                yield spans
+                spans, kept_alive = [], []
+    if spans:
+        yield spans
 
 
 def _readable(array: Array) -> tuple[Array, str]:

@@ -7,13 +7,15 @@ bits, so buckets are worked out in float64, which holds each float32 with room t
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import mxnet as mx
 from mxnet import nd
 
 from gradlog.kernels import Pending
 from gradlog.kernels.mxnet_arrays import Array, Group, dtype_name, size_of
+from gradlog.kernels.mxnet_sums import Adder
 from gradlog.kernels.rows import MAX_NARROW_COUNT, from_rows
 from gradlog.sketch import FIRST_POSITIVE, SLOTS, ZERO_SLOT
 
@@ -22,30 +24,35 @@ CHUNK = 1 << 18
 NUDGE = 1e-9
 IN_LAST_BUCKET = 3.4e38
 
+Chunker = Callable[[Group], Iterator[Array]]
+
 
 def sketch(groups: Sequence[Group], bins: int | None) -> Pending:
     largest = max(sum(map(size_of, group)) for group in groups)
     scratch = nd.empty(min(CHUNK, largest), groups[0][0].context, "float64")
     count_type = "int32" if largest <= MAX_NARROW_COUNT else "int64"
-    rows = [_row(group, bins, scratch, count_type) for group in groups]
+    chunks_of = functools.partial(_chunks, scratch=scratch, adder=Adder())
+    rows = [_row(group, bins, chunks_of, count_type) for group in groups]
     counts, moments = (nd.stack(*column).copyto(mx.cpu()) for column in zip(*rows))
     return lambda: from_rows(counts.asnumpy(), moments.asnumpy())
 
 
-def _row(group: Group, bins: int | None, scratch: Array, count_type: str) -> tuple[Array, Array]:
-    counts, low, high, total, squares = _reduce(next(chunks := _chunks(group, scratch)))
+def _row(
+    group: Group, bins: int | None, chunks_of: Chunker, count_type: str
+) -> tuple[Array, Array]:
+    counts, low, high, total, squares = _reduce(next(chunks := chunks_of(group)))
     for chunk in chunks:
         more = _reduce(chunk)
         low, high = nd.minimum(low, more[1]), nd.maximum(high, more[2])
         counts, total, squares = counts + more[0], total + more[3], squares + more[4]
     if bins is not None:
-        counts = nd.concat(counts, _bin_counts(group, scratch, low, high, bins), dim=0)
+        counts = nd.concat(counts, _bin_counts(group, chunks_of, low, high, bins), dim=0)
     return nd.cast(counts, count_type), nd.concat(low, high, total, squares, dim=0)
 
 
-def _chunks(group: Group, scratch: Array) -> Iterator[Array]:
+def _chunks(group: Group, scratch: Array, adder: Adder) -> Iterator[Array]:
     """Chunks as float64. Sharing one buffer stops the engine from widening them all at once."""
-    for array in group:
+    for array, _ in adder.pieces(group):
         size = size_of(array)
         flat = array.reshape(size)
         for start in range(0, size, CHUNK):
@@ -78,7 +85,7 @@ def _reduce(values: Array) -> tuple[Array, Array, Array, Array, Array]:
     return counts, *(moment.reshape(1) for moment in moments)
 
 
-def _bin_counts(group: Group, scratch: Array, low: Array, high: Array, bins: int) -> Array:
+def _bin_counts(group: Group, chunks_of: Chunker, low: Array, high: Array, bins: int) -> Array:
     width = (high - low) / bins
     width = nd.where((width - width) == 0, width, high / bins - low / bins)
     # Arithmetic finds a float32's bin or the one before. Float64 values need a search, since
@@ -86,7 +93,7 @@ def _bin_counts(group: Group, scratch: Array, low: Array, high: Array, bins: int
     search = dtype_name(group[0]) == "float64"
     steps = [1 << bit for bit in reversed(range(bins.bit_length()))] if search else [1]
     counts = 0
-    for values in _chunks(group, scratch):
+    for values in chunks_of(group):
         places = values - values if search else nd.floor((values - low) / width - 0.5)
         for step in steps:
             places = places + (values >= (places + step) * width + low) * step

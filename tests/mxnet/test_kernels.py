@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gradlog import doctor
-from gradlog.kernels import mxnet_choice, mxnet_dispatch, mxnet_numba, mxnet_ops
+from gradlog.kernels import mxnet_choice, mxnet_dispatch, mxnet_numba, mxnet_ops, mxnet_sums
 from gradlog.notices import GradlogWarning
 from tests.support.kernel_suite import DTYPES, KernelSuite, check
 from tests.support.oracle import assert_sketch
@@ -112,6 +112,22 @@ class TestMXNetKernels(KernelSuite):
     def test_arrays_in_several_contexts_come_back_in_order(self, kernel):
         contexts = [kernel.context, mx.cpu(1), kernel.context, mx.cpu_pinned()]
         check(kernel, [mx.nd.array([i, -1], context) for i, context in enumerate(contexts)])
+
+    @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "bfloat16"])
+    def test_a_sum_over_contexts_is_read_in_pieces(self, kernel, dtype, monkeypatch):
+        monkeypatch.setattr(mxnet_sums, "PIECE", 64)
+        rng = np.random.default_rng(0)
+        cases = [rng.integers(-20, 20, (3, *shape)) for shape in [(7, 31), (64,), (1,)]]
+        contexts = [kernel.context, mx.cpu(1), mx.cpu(2)]
+        sums = [
+            mxnet_sums.Sum([MXNetKernel(c).array(v, dtype) for c, v in zip(contexts, case)])
+            for case in cases
+        ]
+        pending = kernel.sketch(sums, 5)
+        for addend in (addend for each in sums for addend in each.addends):
+            kernel.overwrite(addend)
+        for sketch, case in zip(pending(), cases, strict=True):
+            assert_sketch(sketch, case.sum(axis=0), 5)
 
 
 def test_the_operator_kernel_never_waits_for_an_array(monkeypatch):

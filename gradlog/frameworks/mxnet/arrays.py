@@ -10,6 +10,7 @@ import mxnet as mx
 from gradlog.capture.source import Item, LoopError, Reading, Source, start_reading
 from gradlog.kernels import mxnet_dispatch
 from gradlog.kernels.mxnet_arrays import dtype_name
+from gradlog.kernels.mxnet_sums import Sum
 from gradlog.record import Skip
 
 NDArray = Any
@@ -20,10 +21,12 @@ def plain(array: NDArray) -> NDArray:
     return array.as_nd_ndarray() if isinstance(array, mx.np.ndarray) else array
 
 
-def total(per_context: Sequence[NDArray]) -> NDArray:
+def total(per_context: Sequence[NDArray]) -> NDArray | Sum:
     first, *others = map(plain, per_context)
     if not others:
         return first
+    if first.stype == "default":
+        return Sum([first, *others])
     with mx.autograd.pause():
         return mx.nd.add_n(first, *(each.as_in_context(first.context) for each in others))
 
@@ -53,8 +56,9 @@ def _arrays_when_ready(items: Sequence[Item]) -> list[NDArray]:
     arrays = [item.value for item in items if not isinstance(item.value, Skip)]
     try:
         for array in arrays:
-            if array.context.device_type != "gpu":
-                array.wait_to_read()
+            for part in array.addends if isinstance(array, Sum) else [array]:
+                if part.context.device_type != "gpu":
+                    part.wait_to_read()
     except mx.MXNetError as error:
         raise LoopError from error
     return arrays
