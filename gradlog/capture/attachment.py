@@ -49,6 +49,7 @@ class Attachment:
         self._draft: Draft | None = None
         self._role: Role | None = None
         self._silent = self._is_scaled = False
+        self._had_gradients = source.has_gradients()
 
     @property
     def attachment(self) -> Attachment:
@@ -206,7 +207,7 @@ class Attachment:
             why = f"no step up to {self.steps.current} was due under every={every}"
         elif self.saw_foreign_optimizer:
             why = "an optimizer stepped, but not on this model's parameters; perhaps on a copy"
-        elif self.source.has_gradients():
+        elif self.source.has_gradients() and not self._had_gradients:
             why = "the model has gradients, but no backward or optimizer was seen; call log(net)"
         else:
             why = None

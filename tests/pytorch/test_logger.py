@@ -238,6 +238,10 @@ def always_overflowing(net):
         scaler.update()
 
 
+def assigned_and_never_used(net):
+    net[0].weight.grad = torch.ones_like(net[0].weight)
+
+
 @pytest.mark.parametrize(
     ("training", "why"),
     [
@@ -245,6 +249,7 @@ def always_overflowing(net):
         (cleared_too_early, "no parameter had a gradient"),
         (always_overflowing, "overflow"),
         (lambda net: train(copy.deepcopy(net)), "not on this model's parameters"),
+        (assigned_and_never_used, "call log(net)"),
     ],
 )
 def test_a_logger_that_saw_training_but_logged_nothing_says_why(tmp_path, training, why, notices):
@@ -253,3 +258,10 @@ def test_a_logger_that_saw_training_but_logged_nothing_says_why(tmp_path, traini
         training(net)
     (notice,) = notices()
     assert why in notice
+
+
+def test_gradients_from_before_attach_are_not_taken_for_missed_training(tmp_path, notices):
+    net = mlp()
+    train(net)
+    GradLogger(tmp_path).attach(net).close()
+    assert notices() == []
