@@ -44,7 +44,7 @@ class Delivery:
         self._process = os.getpid()
         self._jobs: deque[Job] = deque()  # the first is being worked on
         self._changed = threading.Condition()
-        self._has_worker = False
+        self._has_worker = self._has_unflushed = False
         self._writing_since: float | None = None
         _deliveries.add(self)
         _flush_at_exit()
@@ -78,6 +78,8 @@ class Delivery:
             return
         for holder in self.holders[:]:
             holder.release(final)
+        if self._jobs or self._has_unflushed:
+            self.submit(self._flush_sink)
         self.drain()
 
     def drain(self) -> None:
@@ -108,11 +110,20 @@ class Delivery:
         except Exception as error:
             self._notices.fault(error)
             return
-        if event is None or self.failed:
+        if event is not None:
+            self._has_unflushed = True
+            self._use_sink(lambda: self.sink.write(event))
+
+    def _flush_sink(self) -> None:
+        self._use_sink(self.sink.flush)
+        self._has_unflushed = False
+
+    def _use_sink(self, action: Callable[[], None]) -> None:
+        if self.failed:
             return
         self._writing_since = time.monotonic()
         try:
-            self.sink.write(event)
+            action()
         except Exception as error:
             self._fail(f"{type(error).__name__}: {error}")
         self._writing_since = None

@@ -6,6 +6,7 @@ import threading
 import pytest
 import tensorboardX
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.tensorflow_stub.io import gfile
 from torch.utils.tensorboard import SummaryWriter
 
 from gradlog import GradLogger
@@ -44,6 +45,15 @@ def test_the_writers_own_flush_and_close_leave_every_step_on_disk(tmp_path, kind
     getattr(sw, finish)()
     assert steps(tmp_path) == [0, 1, 2, 3, 4, 0]
     sw.close()
+
+
+def test_flush_completes_a_file_that_is_written_whole_as_on_remote_storage(tmp_path, monkeypatch):
+    monkeypatch.delattr(gfile.LocalFileSystem, "append")
+    net = mlp()
+    with SummaryWriter(tmp_path) as sw, GradLogger(sw).attach(net) as logger:
+        train(net, 3)
+        logger.flush()
+        assert steps(tmp_path) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("kind", WRITERS)
