@@ -69,6 +69,12 @@ class Run:
         self._records = []
         self._changed()
 
+    def at_steps(self, steps: Ints) -> Run:
+        """The part of the run that has these steps."""
+        part, wanted = Run(self.name), set(steps.tolist())
+        part._records = [record for record in self._records if record.notes.step in wanted]
+        return part
+
     def _changed(self) -> None:
         self._grids, self._steps = {}, None
         self.revision = next(_revisions)

@@ -37,11 +37,14 @@ def overflows(run: Run) -> int:
 
 def latest(run: Run, kind: str) -> list[dict[str, Any]]:
     """Each tensor's statistics at the last step that logged it."""
-    logged = ~np.isnan(run.stat("count", kind))
-    places, columns = len(logged) - 1 - logged[::-1].argmax(axis=0), np.arange(logged.shape[1])
-    table = {"name": run.names_of(kind), "step": run.steps[places].tolist()}
+    grid, names = run.grid(kind), run.names_of(kind)
+    steps = run.steps[::-1][grid.logged[::-1, grid.ever_logged].argmax(axis=0)]
+    recent = run.at_steps(steps)
+    column = {name: column for column, name in enumerate(recent.names_of(kind))}
+    places, columns = np.searchsorted(recent.steps, steps), [column[name] for name in names]
+    table = {"name": names, "step": steps.tolist()}
     for metric in LATEST_METRICS:
-        values = run.stat(metric, kind)[places, columns]
+        values = recent.stat(metric, kind)[places, columns]
         is_count = metric in ("count", "nans", "infs")
         table[metric] = (values.astype(np.int64) if is_count else values).tolist()
     return [dict(zip(table, row)) for row in zip(*table.values())]
