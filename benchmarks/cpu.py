@@ -1,7 +1,9 @@
 """One logged step on the CPU, flushed to its file, on real gradients of two pretrained models."""
 
+import contextlib
 import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -13,7 +15,7 @@ from benchmarks.measure import bytes_in, median_seconds, milliseconds, print_tab
 from benchmarks.torch_steps import IdleOptimizer, add_histogram_step, gradlog_step, wandb_reduction
 from gradlog import GradLogger
 
-REPEATS, PEER_REPEATS = 31, 5
+ROUNDS, REPEATS = 9, 7
 
 
 def distilgpt2() -> torch.nn.Module:
@@ -52,32 +54,51 @@ def added_microseconds(net: torch.nn.Module) -> float:
         return statistics.median(added() for _ in range(101))
 
 
-def rows(net: torch.nn.Module, floors: tuple[int, int]) -> Iterator[list[str]]:
+class Cost(NamedTuple):
+    seconds: float
+    bytes_a_tensor: float
+
+
+def costs(net: torch.nn.Module) -> dict[str, Cost]:
+    """The contenders take turns in each round, so that a slow spell hits them all."""
     gradients = [each.grad for each in net.parameters()]
-    with add_histogram_step(net) as (step, directory):
-        peer = median_seconds(step, PEER_REPEATS)
-        size = bytes_in(directory) / (PEER_REPEATS + 1) / len(gradients)
+    contenders = {
+        "add_histogram": lambda: add_histogram_step(net),
+        "sum": lambda: contextlib.nullcontext((lambda: [each.sum() for each in gradients], None)),
+        "writer": lambda: gradlog_step(net, through_writer=True),
+        "directory": lambda: gradlog_step(net),
+        "bins": lambda: gradlog_step(net, bins=1000),
+        "guard": lambda: gradlog_step(net, every=10**9, guard=True),
+    }
+    rounds: dict[str, list[Cost]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, start in contenders.items():
+            repeats = 1 if name == "add_histogram" else REPEATS
+            with start() as (step, directory):
+                seconds = median_seconds(step, repeats)
+                size = bytes_in(directory) / (repeats + 1) / len(gradients) if directory else 0
+            rounds[name].append(Cost(seconds, size))
+    return {name: Cost(*map(statistics.median, zip(*own))) for name, own in rounds.items()}
+
+
+def rows(net: torch.nn.Module, floors: tuple[int, int]) -> Iterator[list[str]]:
+    cost = costs(net)
+    (peer, size), floor = cost["add_histogram"], cost["sum"].seconds
     yield ["`add_histogram` loop", f"{milliseconds(peer)}, {size:,.0f} bytes a tensor", ""]
-    with wandb_reduction(gradients) as step:
-        seconds = step and median_seconds(step, PEER_REPEATS)
+    with wandb_reduction([each.grad for each in net.parameters()]) as step:
+        seconds = step and median_seconds(step, REPEATS)
     yield ["`wandb.watch`, its reduction alone", milliseconds(seconds) if seconds else "absent", ""]
-    floor = median_seconds(lambda: [each.sum() for each in gradients], REPEATS)
     yield ["`grad.sum()` on each tensor", milliseconds(floor), ""]
 
-    times = []
-    for label, least in zip(("through torch's writer", "to a directory"), floors):
-        with gradlog_step(net, through_writer="writer" in label) as (step, directory):
-            times.append(median_seconds(step, REPEATS))
-            size = bytes_in(directory) / (REPEATS + 1) / len(gradients)
-        ratio = peer / times[-1]
-        result = f"{milliseconds(times[-1])}, **{ratio:.0f}x** faster"
-        yield [f"gradlog {label}", result, verdict(f"{least}x", ratio >= least)]
+    times = [cost["writer"].seconds, cost["directory"].seconds]
+    for label, ours, least in zip(("through torch's writer", "to a directory"), times, floors):
+        result = f"{milliseconds(ours)}, **{peer / ours:.1f}x** faster"
+        yield [f"gradlog {label}", result, verdict(f"{least}x", peer / ours >= least)]
     yield ["gradlog against `grad.sum()`", f"{statistics.mean(times) / floor:.1f} times", "aim: 2"]
+    size = cost["directory"].bytes_a_tensor
     yield ["gradlog's bytes a tensor", f"{size:,.0f}", verdict("2,000", size <= 2000)]
-    with gradlog_step(net, bins=1000) as (step, _):
-        yield ["gradlog with `bins=1000`", milliseconds(median_seconds(step, REPEATS)), ""]
-    with gradlog_step(net, every=10**9, guard=True) as (step, _):
-        seconds = median_seconds(step, REPEATS)
+    yield ["gradlog with `bins=1000`", milliseconds(cost["bins"].seconds), ""]
+    seconds = cost["guard"].seconds
     yield ["`guard=True`, one check", f"{milliseconds(seconds)}, {seconds / floor:.1f} sums", ""]
     added = added_microseconds(net)
     yield ["Added to a step that is not logged", f"{added:.1f} µs", verdict("20 µs", added < 20)]
