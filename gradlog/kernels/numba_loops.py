@@ -30,9 +30,9 @@ FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)
 FORMATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "float64": FLOAT64}
 ITEM_BYTES = (4, 2, 2, 8)
 
-BLOCK = 1024
+BLOCK = 4096
 # Neighbours count into different tables, so equal values do not wait on each other's store.
-LANES = 8
+LANES = 4
 # Tables exactly 16 kB apart would share cache sets.
 STRIDE = SLOTS + 48
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradlog.kernels import numba_cpu, torch_dispatch, torch_ops
+from gradlog.kernels import numba_cpu, numba_loops, torch_dispatch, torch_ops
 from tests.support.kernel_suite import DTYPES, check
 from tests.support.oracle import HARD_VALUES, assert_sketch
 from tests.support.torch_kernel_suite import Operators, TorchKernel, TorchKernelSuite
@@ -46,6 +46,14 @@ def test_numba_threads_share_tensors_without_losing_a_value(threads, monkeypatch
     for sizes in [(4200,), (2100, 2100), (1, 5000, 0, 3, 1024, 7), (1, 1)]:
         tensors = [kernel.normal(size, dtype=DTYPES[i % 4]) for i, size in enumerate(sizes)]
         check(kernel, tensors, 5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_numba_joins_blocks_that_take_different_paths(dtype, monkeypatch):
+    kernel = TorchKernel("numba", "cpu", monkeypatch)
+    blocks = np.random.default_rng(0).standard_normal((6, numba_loops.BLOCK))
+    blocks[1], blocks[2, 7], blocks[4] = 0.3, np.nan, 0.0
+    check(kernel, [kernel.array(blocks.ravel()[:-5], dtype)], 9)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
