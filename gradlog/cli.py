@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from gradlog import __version__
-from gradlog.analysis.findings import SEVERITIES, find, in_order
+from gradlog.analysis.findings import SEVERITIES, in_order
 from gradlog.analysis.reader import Log, read
 from gradlog.analysis.report import printable, show
 from gradlog.analysis.summary import summarize
@@ -58,7 +58,7 @@ def _report(options: argparse.Namespace) -> int:
     log = _read_with_progress(options.logdir)
     if not log.runs:
         return _give_up(_why_empty(log))
-    findings = in_order(finding for run in log.runs.values() for finding in find(run))
+    findings = in_order(finding for run in log.runs.values() for finding in run.findings)
     if options.html:
         importlib.import_module("gradlog.dashboard.page").write_page(log, options.html)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -60,6 +60,7 @@ class Run:
         self._records: list[Unpacked] = []
         self._grids: dict[str, Grid] = {}
         self._steps: Ints | None = None
+        self._findings: list[Finding] | None = None
 
     def add(self, record: Unpacked) -> None:
         self._records.append(record)
@@ -76,7 +77,7 @@ class Run:
         return part
 
     def _changed(self) -> None:
-        self._grids, self._steps = {}, None
+        self._grids, self._steps, self._findings = {}, None, None
         self.revision = next(_revisions)
 
     def _in_time_order(self) -> list[Unpacked]:
@@ -173,7 +174,9 @@ class Run:
         """What is wrong with the run, the most severe first."""
         from gradlog.analysis.findings import find  # the rules import this module
 
-        return find(self)
+        if self._findings is None:
+            self._findings = find(self)
+        return list(self._findings)
 
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each logged step of each tensor, with a column for each metric."""

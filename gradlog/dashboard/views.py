@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.analysis.findings import SEVERITIES, Finding, find
+from gradlog.analysis.findings import SEVERITIES, Finding
 from gradlog.analysis.run import Run, joint_norm
 from gradlog.dashboard.columns import Columns, Window
 from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
@@ -38,7 +38,7 @@ class RunViews:
         self.run = run
         self.revision = run.revision
         self.names = {kind: run.names_of(kind) for kind, _ in METRICS.values()}
-        self._findings = find(run)
+        self._findings = run.findings
         self._stats: dict[tuple[str, str], Floats] = {}
 
     def _stat(self, metric: str, kind: str) -> Floats:
