@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import struct
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +52,13 @@ class Skip(NamedTuple):
 
 def skip(code: str, *details: str) -> Skip:
     return Skip(code, REASONS[code].format(*details))
+
+
+def names_by_reason(skipped: Mapping[str, str]) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for name, reason in skipped.items():
+        grouped.setdefault(reason, []).append(name)
+    return grouped
 
 
 class Entry(NamedTuple):

@@ -16,7 +16,7 @@ from gradlog.analysis.findings import Finding
 from gradlog.analysis.reader import Log, Run
 from gradlog.analysis.rules.finding import ERROR, NOTE, WARNING, counted
 from gradlog.analysis.summary import latest, overflows, tally
-from gradlog.record import ACTIVATION, GRADIENT
+from gradlog.record import ACTIVATION, GRADIENT, names_by_reason
 from gradlog.sketch import Floats
 
 STYLES = {ERROR: "red", WARNING: "yellow", NOTE: "cyan"}
@@ -98,9 +98,7 @@ def _run(run: Run, findings: list[Finding], screen: ConsoleOptions) -> Iterator[
         if run.names_of(kind):
             yield _table(run, kind, title, findings, screen)
             yield ""
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in run.skipped.items():
-        by_reason.setdefault(reason, []).append(name)
+    by_reason = names_by_reason(run.skipped)
     for reason, names in by_reason.items():
         yield Text.assemble(_text(f"Skipped ({reason}): ", "dim"), _text(_some(names)))
     if by_reason:

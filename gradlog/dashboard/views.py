@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gradlog.analysis.findings import SEVERITIES, Finding
 from gradlog.analysis.run import Run, joint_norm
 from gradlog.dashboard.columns import Columns, Window
-from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
+from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, names_by_reason
 from gradlog.sketch import Floats
 
 View = dict[str, Any]
@@ -68,9 +68,7 @@ class RunViews:
 
     def notes(self) -> View:
         """The findings, and the skipped tensors by reason."""
-        skipped: dict[str, list[str]] = {}
-        for name, reason in self.run.skipped.items():
-            skipped.setdefault(reason, []).append(name)
+        skipped = names_by_reason(self.run.skipped)
         return {
             "findings": [self._described(finding) for finding in self._findings],
             "skipped": [{"reason": reason, "names": names} for reason, names in skipped.items()],

@@ -41,6 +41,10 @@ def batches(groups: Sequence[Group], max_pieces: int) -> Iterator[list[tuple[int
         yield batch
 
 
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def address_of(piece: torch.Tensor) -> int:
     if address := piece.data_ptr():
         return address

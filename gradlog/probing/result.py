@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradlog.notices import listed
+from gradlog.record import names_by_reason
 
 Gradients = Mapping[str, NDArray[Any]]
 
@@ -68,9 +69,7 @@ class ProbeResult(Gradients):
         for row in rows:
             cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><", widths))
             lines.append("  ".join(cells).rstrip())
-        by_reason: dict[str, list[str]] = {}
-        for name, reason in self._skipped.items():
-            by_reason.setdefault(reason, []).append(name)
+        by_reason = names_by_reason(self._skipped)
         lines += [f"Skipped {listed(names)}: {reason}" for reason, names in by_reason.items()]
         return "\n".join(lines)
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from gradlog.capture.source import Item
 from gradlog.kernels import torch_dispatch
 from gradlog.kernels.torch_choice import kernel_for
+from gradlog.kernels.torch_pieces import dtype_name
 from gradlog.record import Entry, Skip, skip
 from gradlog.sketch import SLOTS, Floats, Sketch, from_tables
 
@@ -169,4 +170,4 @@ def _entry(item: Item, sketch: Sketch) -> Entry:
         outcome = item.value
     elif sketch.count != math.prod(shape):
         outcome = skip("unreadable", "some ranks have no values for their shard")
-    return Entry(item.kind, item.name, outcome, shape, str(item.parameter.dtype)[len("torch.") :])
+    return Entry(item.kind, item.name, outcome, shape, dtype_name(item.parameter))

@@ -11,6 +11,7 @@ import torch
 from gradlog.capture.source import Item, Reading, start_reading
 from gradlog.frameworks.pytorch import collectives
 from gradlog.kernels import torch_dispatch
+from gradlog.kernels.torch_pieces import dtype_name
 from gradlog.record import Skip, skip
 
 
@@ -40,10 +41,6 @@ def has_plain_values(tensor: torch.Tensor) -> bool:
 def _is_flat_fragment(parameter: Any) -> bool:
     """Private API: FSDP1 leaves no other trace on the parameters that it has flattened."""
     return getattr(parameter, "_fsdp_flattened", False) is True
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype)[len("torch.") :]
 
 
 def read_whole(items: Sequence[Item], bins: int | None) -> Reading:
