@@ -175,7 +175,7 @@ def _differentiable_inference(model: nn.Module) -> Iterator[None]:
             stack.enter_context(_OrdinaryTensors())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             # cuDNN refuses to run a recurrent layer backward in evaluation mode.
