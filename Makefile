@@ -24,10 +24,10 @@ lint: .venv/torch/test
 
 test-torch: .venv/torch/test .venv/mxnet/test .venv/deepspeed/test
 	command -v chromium >/dev/null || $(TORCH)/python tests/support/install_chromium.py
-	$(TORCH)/pytest tests --ignore tests/mxnet
+	$(TORCH)/pytest tests
 
 test-mxnet: .venv/mxnet/test
-	$(MXNET)/pytest tests/core tests/mxnet
+	$(MXNET)/pytest tests
 
 benchmark: .venv/torch/benchmark .venv/mxnet/test
 	$(TORCH)/python -m benchmarks --mxnet-python $(MXNET)/python

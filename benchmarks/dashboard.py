@@ -12,8 +12,8 @@ import numpy as np
 
 from gradlog.analysis.reader import read
 from gradlog.dashboard.page import write_page
-from gradlog.record import GRADIENT, Entry, Record, pack
-from gradlog.writers import wire
+from gradlog.format import wire
+from gradlog.format.record import GRADIENT, Entry, Record, pack
 from gradlog.writers.sinks import open_sink
 from tests.support.browser import cell_colours, chromium, open_tab, tensorboard
 from tests.support.logs import sketch_of

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradlog.analysis.events import field
-from gradlog.writers import wire
+from gradlog.format import wire
 from tests.support.logs import entries, event
 
 ACCUMULATOR = """

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from gradlog.record import RECORD_TAG
-from gradlog.writers.wire import checksum
+from gradlog.format.record import RECORD_TAG
+from gradlog.format.wire import checksum
 
 MAX_EVENT_BYTES = 512 << 20
 

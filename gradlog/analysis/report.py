@@ -16,8 +16,8 @@ from gradlog.analysis.findings import Finding
 from gradlog.analysis.reader import Log, Run
 from gradlog.analysis.rules.finding import ERROR, NOTE, WARNING, counted
 from gradlog.analysis.summary import latest, overflows, tally
-from gradlog.record import ACTIVATION, GRADIENT, names_by_reason
-from gradlog.sketch import Floats
+from gradlog.format.record import ACTIVATION, GRADIENT, names_by_reason
+from gradlog.format.sketch import Floats
 
 STYLES = {ERROR: "red", WARNING: "yellow", NOTE: "cyan"}
 BARS, ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"

@@ -11,9 +11,9 @@ import numpy as np
 
 from gradlog.analysis.grid import Grid
 from gradlog.analysis.unpack import Notes, Unpacked
+from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
+from gradlog.format.sketch import Floats, Ints
 from gradlog.notices import listed
-from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
-from gradlog.sketch import Floats, Ints
 
 if TYPE_CHECKING:
     import pandas

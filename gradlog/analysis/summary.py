@@ -10,7 +10,7 @@ import numpy as np
 
 from gradlog.analysis.findings import SEVERITIES, Finding
 from gradlog.analysis.reader import Log, Run
-from gradlog.record import ACTIVATION, GRADIENT
+from gradlog.format.record import ACTIVATION, GRADIENT
 
 LATEST_METRICS = ("count", "nans", "infs", "norm", "rms", "absmax", "zero_share", "update_ratio")
 

@@ -1,4 +1,4 @@
-"""The inverse of `gradlog.record.pack`, which checks every size before it trusts it."""
+"""The inverse of `gradlog.format.record.pack`, which checks every size before it trusts it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradlog.analysis.events import PackedRecord
-from gradlog.record import FORMAT_VERSION, HEADER, MAGIC, ROW, Skip
+from gradlog.format.record import FORMAT_VERSION, HEADER, MAGIC, ROW, Skip
 
 MAX_SECTION_BYTES = 64 << 20
 # float32 spans octaves -149 to 127, and removing a loss scale shifts them by as much again.

@@ -11,8 +11,8 @@ from gradlog.capture.overflows import Overflows
 from gradlog.capture.readings import merged_by_name, only, read_with_numbers, unscaled
 from gradlog.capture.selection import Listing
 from gradlog.capture.source import UNSCALED, Parameter, Reading, Scaling, Source
+from gradlog.format.record import GRADIENT, WEIGHT
 from gradlog.options import Options
-from gradlog.record import GRADIENT, WEIGHT
 
 
 @dataclass

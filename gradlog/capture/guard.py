@@ -10,8 +10,8 @@ from gradlog.capture.draft import Alarm
 from gradlog.capture.readings import Number, only, unscaled
 from gradlog.capture.selection import Listing
 from gradlog.capture.source import Parameter, Reading, Source
-from gradlog.record import GRADIENT, WEIGHT, Entry
-from gradlog.sketch import Sketch
+from gradlog.format.record import GRADIENT, WEIGHT, Entry
+from gradlog.format.sketch import Sketch
 
 
 class Suspicion(NamedTuple):

@@ -7,10 +7,10 @@ from collections import Counter
 from gradlog.capture.draft import Draft
 from gradlog.capture.guard import find_origin, nonfinite_names
 from gradlog.capture.source import Role
+from gradlog.format.record import GRADIENT, Record, Skip
+from gradlog.format.sketch import Sketch
 from gradlog.notices import Notices, listed
 from gradlog.options import Options
-from gradlog.record import GRADIENT, Record, Skip
-from gradlog.sketch import Sketch
 from gradlog.writers.delivery import Delivery
 from gradlog.writers.summaries import encode
 

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from gradlog.capture.source import Item, Reading, Source, Tensor
-from gradlog.record import ACTIVATION, GRADIENT, Entry
-from gradlog.sketch import Sketch, merge
+from gradlog.format.record import ACTIVATION, GRADIENT, Entry
+from gradlog.format.sketch import Sketch, merge
 
 # A number that may still be on a device.
 Number = Callable[[], float]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from gradlog.capture.source import Item, Parameter, Source, Tensor
+from gradlog.format.record import GRADIENT, Entry, skip
 from gradlog.notices import Notices, listed
 from gradlog.options import Options
-from gradlog.record import GRADIENT, Entry, skip
 
 _NOT_UPDATED, _FILTERED = skip("not_updated"), skip("filtered")
 

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gradlog.format.record import Entry, Skip
 from gradlog.kernels import Pending
-from gradlog.record import Entry, Skip
 
 if TYPE_CHECKING:
     from gradlog.capture.attachment import Attachment

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.sketch import FLOAT32_MAX, FLOAT32_TINIEST, Floats, Ints
+from gradlog.format.sketch import FLOAT32_MAX, FLOAT32_TINIEST, Floats, Ints
 
 Window = tuple[float, float]
 ALL_STEPS: Window = (-math.inf, math.inf)

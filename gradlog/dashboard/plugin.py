@@ -20,7 +20,7 @@ from gradlog.dashboard import STATIC
 from gradlog.dashboard.columns import ALL_STEPS, Window
 from gradlog.dashboard.monitor import Monitor
 from gradlog.dashboard.views import METRICS, RunViews, View, index, to_json
-from gradlog.record import PLUGIN_NAME
+from gradlog.format.record import PLUGIN_NAME
 
 CONTENT_TYPES = {".js": "text/javascript", ".css": "text/css"}
 # A cell is under 11 bytes and a step's figures under 120, so a response stays below 5 MB.

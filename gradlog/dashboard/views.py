@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from gradlog.analysis.findings import SEVERITIES, Finding
 from gradlog.analysis.run import Run, joint_norm
 from gradlog.dashboard.columns import Columns, Window
-from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, names_by_reason
-from gradlog.sketch import Floats
+from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, names_by_reason
+from gradlog.format.sketch import Floats
 
 View = dict[str, Any]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from gradlog.sketch import Sketch
+from gradlog.format.sketch import Sketch
 
 KERNEL_NAMES = ("numba", "triton", "ops")
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 import mxnet as mx
 import numpy as np
 
+from gradlog.format.sketch import Sketch, add_zeros, merge
 from gradlog.kernels import Pending
 from gradlog.kernels.mxnet_arrays import Array, size_of, stored, undisturbed
 from gradlog.kernels.mxnet_choice import choice_for
-from gradlog.sketch import Sketch, add_zeros, merge
 
 
 def sketch(arrays: Sequence[Array], bins: int | None = None) -> Pending:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 import mxnet as mx
 from mxnet import nd
 
+from gradlog.format.sketch import FIRST_POSITIVE, SLOTS, ZERO_SLOT
 from gradlog.kernels import Pending
 from gradlog.kernels.mxnet_arrays import Array, Group, dtype_name, size_of
 from gradlog.kernels.mxnet_sums import Adder
 from gradlog.kernels.rows import MAX_NARROW_COUNT, from_rows
-from gradlog.sketch import FIRST_POSITIVE, SLOTS, ZERO_SLOT
 
 CHUNK = 1 << 18
 # Far above the rounding of a float64 log or power, and far below the spacing of float32 values.

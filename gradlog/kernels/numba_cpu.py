@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from gradlog.format.sketch import SLOTS, Ints, Sketch, bin_width, from_occupied, merge
 from gradlog.kernels import numba_loops
-from gradlog.sketch import SLOTS, Ints, Sketch, bin_width, from_occupied, merge
 
 # Below this many elements a thread costs more than it saves.
 MIN_SHARE = 1 << 18

@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba import carray, float32, float64, int32, int64, types, uint16, uint32, uint64
 from numba.extending import intrinsic
 
-from gradlog.sketch import (
+from gradlog.format.sketch import (
     FIRST_POSITIVE,
     FLOAT32_MAX,
     INF_SLOT,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.sketch import SLOTS, Sketch, from_tables
+from gradlog.format.sketch import SLOTS, Sketch, from_tables
 
 # The most values that a row of 32-bit counts can hold.
 MAX_NARROW_COUNT = 2**31 - 1

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.sketch import (
+from gradlog.format.sketch import (
     FIRST_POSITIVE,
     INF_SLOT,
     NAN_SLOT,

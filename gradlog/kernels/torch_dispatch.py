@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
+from gradlog.format.sketch import Sketch, add_zeros
 from gradlog.kernels import Pending
 from gradlog.kernels.torch_choice import kernel_for
 from gradlog.kernels.torch_pieces import Group
-from gradlog.sketch import Sketch, add_zeros
 
 
 @torch.no_grad()

@@ -16,10 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gradlog.kernels import Pending, torch_rows
-from gradlog.kernels.rows import from_rows
-from gradlog.kernels.torch_pieces import Group, batches
-from gradlog.sketch import (
+from gradlog.format.sketch import (
     FIRST_POSITIVE,
     FLOAT32_MAX,
     INF_SLOT,
@@ -28,6 +25,9 @@ from gradlog.sketch import (
     ZERO_SLOT,
     Sketch,
 )
+from gradlog.kernels import Pending, torch_rows
+from gradlog.kernels.rows import from_rows
+from gradlog.kernels.torch_pieces import Group, batches
 
 CHUNK = 1 << 19
 LANES = 32

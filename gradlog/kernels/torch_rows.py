@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from gradlog.format.sketch import SLOTS, Sketch
 from gradlog.kernels import Pending
 from gradlog.kernels.rows import MAX_NARROW_COUNT
 from gradlog.kernels.torch_pieces import Group
 from gradlog.kernels.torch_transfer import download
-from gradlog.sketch import SLOTS, Sketch
 
 # About a thousand tensors. More than that take turns with the same device memory.
 MAX_BYTES = 16 << 20

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from gradlog.format.sketch import Sketch
 from gradlog.kernels import Pending
-from gradlog.sketch import Sketch
 
 # Devices with pinned memory, and events that another thread can wait for.
 STREAMED = ("cuda", "xpu")

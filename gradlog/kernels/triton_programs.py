@@ -14,7 +14,7 @@ values at a time so that they compile quickly.
 import triton
 import triton.language as tl
 
-from gradlog import sketch
+from gradlog.format import sketch
 
 WARPS = 8
 THREADS = tl.constexpr(32 * WARPS)

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from gradlog.format.record import Record
 from gradlog.options import Patterns, whole_number
 from gradlog.probing.checkpoints import Checkpoint, find_checkpoint
 from gradlog.probing.result import ProbeResult
 from gradlog.probing.taps import Taps
 from gradlog.probing.target import Key, Target
-from gradlog.record import Record
 from gradlog.writers.sinks import open_sink
 from gradlog.writers.summaries import encode
 

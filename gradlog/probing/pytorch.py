@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from gradlog.format.record import skip
+from gradlog.format.sketch import Sketch
 from gradlog.frameworks.pytorch.names import is_layer, named_modules, unwrap
 from gradlog.kernels import torch_dispatch
-from gradlog.probing.nesting import arrays, replace_arrays
+from gradlog.nesting import arrays, replace_arrays
 from gradlog.probing.taps import NOT_DENSE, Taps, arguments
 from gradlog.probing.target import Target
-from gradlog.record import skip
-from gradlog.sketch import Sketch
 
 
 def probe_module(model: nn.Module, inputs: Any, target: Target, layers: Any) -> Taps:

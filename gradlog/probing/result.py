@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlog.format.record import names_by_reason
 from gradlog.notices import listed
-from gradlog.record import names_by_reason
 
 Gradients = Mapping[str, NDArray[Any]]
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlog.format.record import ACTIVATION, Entry, Skip, skip
+from gradlog.format.sketch import Sketch
+from gradlog.nesting import arrays, replace_arrays
 from gradlog.notices import listed
 from gradlog.options import matcher
-from gradlog.probing.nesting import arrays, replace_arrays
 from gradlog.probing.result import ProbeResult
 from gradlog.probing.target import Target
-from gradlog.record import ACTIVATION, Entry, Skip, skip
-from gradlog.sketch import Sketch
 
 NOT_FLOATING = skip("integer")
 NOT_DENSE = skip("unreadable", "it is not a dense array")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradlog.nesting import arrays, parts, subscript
 from gradlog.notices import listed, warn
-from gradlog.probing.nesting import arrays, parts, subscript
 
 if TYPE_CHECKING:
     from gradlog.probing.taps import Taps

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gradlog.sketch import (
+from gradlog.format.sketch import (
     FIRST_POSITIVE,
     FLOAT32_MAX,
     FLOAT32_TINIEST,

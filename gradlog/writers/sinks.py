@@ -18,7 +18,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradlog.writers import wire
+from gradlog.format import wire
 
 
 class Sink(ABC):

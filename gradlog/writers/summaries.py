@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from gradlog.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Record, pack
-from gradlog.writers import wire
+from gradlog.format import wire
+from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Record, pack
 from gradlog.writers.histogram import limits_and_counts
 
 HISTOGRAM_TAGS = {GRADIENT: "gradients", WEIGHT: "weights", ACTIVATION: "activation_gradients"}

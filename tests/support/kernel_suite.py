@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gradlog.sketch import bin_edges, merge
+from gradlog.format.sketch import bin_edges, merge
 from tests.support.oracle import HARD_VALUES, assert_sketch, random_values
 
 DTYPES = ["float32", "float16", "bfloat16", "float64"]

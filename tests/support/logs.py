@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from gradlog.record import GRADIENT, Entry, Record, Skip
-from gradlog.sketch import Sketch
+from gradlog.format.record import GRADIENT, Entry, Record, Skip
+from gradlog.format.sketch import Sketch
 from gradlog.writers.sinks import open_sink
 from gradlog.writers.summaries import encode
 from tests.support.oracle import bucket_numbers

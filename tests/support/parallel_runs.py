@@ -1,4 +1,4 @@
-"""What each rank of tests/pytorch/test_distributed.py runs. It saves what it saw."""
+"""What each rank of tests/frameworks/pytorch/test_distributed.py runs. It saves what it saw."""
 
 import contextlib
 import warnings

@@ -8,8 +8,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gradlog.format.sketch import SLOTS
 from gradlog.kernels import torch_triton, triton_programs
-from gradlog.sketch import SLOTS
 
 
 def launches(tensors, capability, bins=0, count_type=torch.int32):

@@ -8,7 +8,7 @@ from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted
 from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import final_streak, highest, lasts, median
 from gradlog.analysis.run import joint_norm
-from gradlog.record import WEIGHT
+from gradlog.format.record import WEIGHT
 
 BY_CHANCE = 1e-3  # how likely the final zeros may be, given how often the tensor was zero before
 MOSTLY_OFF = 0.85  # the share of a layer's units, read from the zeros in its bias's gradient

@@ -9,7 +9,7 @@ from gradlog.analysis.rules.finding import WARNING, Finding, counted, times
 from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import highest, median, start_of_streak
 from gradlog.analysis.run import joint_norm
-from gradlog.sketch import Floats
+from gradlog.format.sketch import Floats
 
 WINDOW = 10
 SPIKE = 15  # times the median of the window before it, and times the starting level

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from gradlog.analysis.rules.finding import Finding
 from gradlog.analysis.run import Run
-from gradlog.record import GRADIENT
-from gradlog.sketch import Floats, Ints
+from gradlog.format.record import GRADIENT
+from gradlog.format.sketch import Floats, Ints
 
 Mask = NDArray[np.bool_]
 

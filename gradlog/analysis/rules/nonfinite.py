@@ -6,7 +6,7 @@ import numpy as np
 
 from gradlog.analysis.rules.finding import ERROR, Finding, counted
 from gradlog.analysis.rules.history import History, Mask
-from gradlog.record import ACTIVATION, WEIGHT
+from gradlog.format.record import ACTIVATION, WEIGHT
 
 _AT_SOURCE = (
     "Look in and just after this layer for a division, log, square root or exponential of an "

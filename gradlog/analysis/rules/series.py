@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradlog.analysis.rules.history import Mask
-from gradlog.sketch import Floats, Ints
+from gradlog.format.sketch import Floats, Ints
 
 
 def median(values: Floats) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted
 from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import final_streak, highest, lasts, median
-from gradlog.sketch import Floats
+from gradlog.format.sketch import Floats
 
 # Exponents of two. A magnitude under half a format's smallest value rounds to zero.
 FLUSHED_BELOW = {"fp16": -25, "fp8_e5m2": -17, "fp8_e4m3": -10}

@@ -10,7 +10,7 @@ from gradlog.analysis.rules.finding import NOTE, WARNING, Finding, counted, time
 from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import highest, median, start_of_streak
 from gradlog.analysis.run import joint_norm
-from gradlog.sketch import Floats, Ints
+from gradlog.format.sketch import Floats, Ints
 
 SLOPE = 3e3  # the faintest weight against the strongest after it, where the decline is steady
 FEWEST_LAYERS, FEWEST_IN_BRANCH = 4, 6

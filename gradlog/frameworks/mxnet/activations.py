@@ -14,9 +14,9 @@ from gradlog.capture.attachment import Attachment
 from gradlog.capture.containment import contained
 from gradlog.capture.selection import LayerNames
 from gradlog.capture.source import Item
+from gradlog.format.record import ACTIVATION
 from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh, plain
 from gradlog.kernels.mxnet_arrays import dtype_name
-from gradlog.record import ACTIVATION
 
 
 class ActivationWatcher:

@@ -8,10 +8,10 @@ from typing import Any
 import mxnet as mx
 
 from gradlog.capture.source import Item, LoopError, Reading, Source, start_reading
+from gradlog.format.record import Skip
 from gradlog.kernels import mxnet_dispatch
 from gradlog.kernels.mxnet_arrays import dtype_name
 from gradlog.kernels.mxnet_sums import Sum
-from gradlog.record import Skip
 
 NDArray = Any
 

@@ -8,6 +8,7 @@ from typing import Any
 import mxnet as mx
 
 from gradlog.capture.attachment import Attachment
+from gradlog.format.record import Skip, skip
 from gradlog.frameworks.mxnet import hooks, names
 from gradlog.frameworks.mxnet.activations import ActivationWatcher
 from gradlog.frameworks.mxnet.arrays import (
@@ -19,7 +20,6 @@ from gradlog.frameworks.mxnet.arrays import (
     total,
 )
 from gradlog.frameworks.mxnet.loop import LoopWatcher, arrays_of, trainer_of
-from gradlog.record import Skip, skip
 
 Parameter = Any
 

@@ -10,9 +10,9 @@ import mxnet as mx
 
 from gradlog.capture.attachment import Attachment
 from gradlog.capture.containment import contained
+from gradlog.format.record import Skip, skip
 from gradlog.frameworks.mxnet.arrays import ArraySource, NDArray, sums_in_place, total
 from gradlog.frameworks.patches import Listeners
-from gradlog.record import Skip, skip
 
 
 def _active(module: Any) -> Any:

@@ -16,9 +16,9 @@ from torch import nn
 from gradlog.capture.containment import contained
 from gradlog.capture.selection import LayerNames
 from gradlog.capture.source import Item
+from gradlog.format.record import ACTIVATION
 from gradlog.frameworks.pytorch.loop import LoopWatcher
 from gradlog.frameworks.pytorch.shards import local
-from gradlog.record import ACTIVATION
 
 
 def tensors_in(output: Any) -> Iterator[torch.Tensor]:

@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 
 from gradlog.capture.source import Item
+from gradlog.format.record import Entry, Skip, skip
+from gradlog.format.sketch import SLOTS, Floats, Sketch, from_tables
 from gradlog.kernels import torch_dispatch
 from gradlog.kernels.torch_choice import kernel_for
 from gradlog.kernels.torch_pieces import dtype_name
-from gradlog.record import Entry, Skip, skip
-from gradlog.sketch import SLOTS, Floats, Sketch, from_tables
 
 REPLICATED, SHARDED, PARTIAL = range(3)
 _SUM, _MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX

@@ -15,8 +15,8 @@ from typing import Any
 import torch.distributed as dist
 
 from gradlog.capture.source import Role
-from gradlog.record import GRADIENT, Entry
-from gradlog.sketch import Sketch
+from gradlog.format.record import GRADIENT, Entry
+from gradlog.format.sketch import Sketch
 
 PATIENCE_SECONDS = 5.0
 

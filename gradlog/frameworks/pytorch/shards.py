@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from gradlog.capture.source import Item, Reading, start_reading
+from gradlog.format.record import Skip, skip
 from gradlog.frameworks.pytorch import collectives
 from gradlog.kernels import torch_dispatch
 from gradlog.kernels.torch_pieces import dtype_name
-from gradlog.record import Skip, skip
 
 
 def is_dtensor(tensor: Any) -> bool:

@@ -14,12 +14,12 @@ from torch import nn
 
 from gradlog.capture.attachment import Attachment
 from gradlog.capture.source import Item, Reading, Role, Source
+from gradlog.format.record import Entry, Skip, skip
 from gradlog.frameworks.pytorch import hooks, names, shards
 from gradlog.frameworks.pytorch.activations import ActivationWatcher
 from gradlog.frameworks.pytorch.loop import LoopWatcher, parameters_of
 from gradlog.frameworks.pytorch.replicas import Election, is_distributed, spans_all_ranks
 from gradlog.kernels import torch_dispatch
-from gradlog.record import Entry, Skip, skip
 
 _FROZEN, _NO_GRADIENT = skip("frozen"), skip("no_gradient")
 

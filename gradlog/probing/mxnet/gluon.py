@@ -12,11 +12,11 @@ from mxnet.gluon import Block, HybridBlock, SymbolBlock
 from mxnet.gluon.block import _regroup
 
 from gradlog.frameworks.mxnet.names import is_layer, named_blocks
+from gradlog.nesting import arrays
 from gradlog.notices import listed
 from gradlog.probing.mxnet.graph import Graph
 from gradlog.probing.mxnet.operators import differentiable_inference
 from gradlog.probing.mxnet.taps import MXNetTaps
-from gradlog.probing.nesting import arrays
 from gradlog.probing.taps import Taps, arguments
 from gradlog.probing.target import Target
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import mxnet as mx
 
+from gradlog.nesting import arrays
 from gradlog.notices import listed
 from gradlog.probing.checkpoints import Checkpoint
 from gradlog.probing.mxnet.graph import Graph, own_loss, prediction
 from gradlog.probing.mxnet.operators import differentiable_inference
 from gradlog.probing.mxnet.taps import MXNetTaps
-from gradlog.probing.nesting import arrays
 from gradlog.probing.taps import Taps, arguments
 from gradlog.probing.target import Target
 

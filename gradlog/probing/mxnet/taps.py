@@ -11,9 +11,9 @@ from mxnet import autograd
 from mxnet.ndarray import NDArray
 from numpy.typing import NDArray as NumpyArray
 
+from gradlog.format.sketch import Sketch
 from gradlog.kernels import mxnet_dispatch
 from gradlog.probing.taps import NOT_DENSE, Taps
-from gradlog.sketch import Sketch
 
 
 class MXNetTaps(Taps):

@@ -9,8 +9,8 @@ import pytest
 
 from gradlog.analysis.report import sparkline
 from gradlog.cli import main
-from gradlog.record import skip
-from gradlog.writers import wire
+from gradlog.format import wire
+from gradlog.format.record import skip
 from tests.support.logs import write
 
 LONG = "base_model.model.transformer.h.11.attn.c_attn.lora_A.default.weight"

@@ -8,8 +8,8 @@ import pytest
 
 from gradlog import read
 from gradlog.analysis.reader import Log
-from gradlog.record import ACTIVATION, UPDATE, WEIGHT, skip
-from gradlog.writers import wire
+from gradlog.format import wire
+from gradlog.format.record import ACTIVATION, UPDATE, WEIGHT, skip
 from tests.support.logs import entries, event, write
 from tests.support.oracle import random_values
 

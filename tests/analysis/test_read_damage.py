@@ -7,8 +7,8 @@ import pytest
 
 from gradlog import read
 from gradlog.analysis.findings import find
-from gradlog.record import HEADER, Record, pack
-from gradlog.writers import wire
+from gradlog.format import wire
+from gradlog.format.record import HEADER, Record, pack
 from tests.support.logs import entries, event
 
 EVENTS = [event(step, {"w": [1.0, -2.0, step]}) for step in range(3)]

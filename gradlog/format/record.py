@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlog.sketch import Sketch, octave_counts
+from gradlog.format.sketch import Sketch, octave_counts
 
 PLUGIN_NAME = "gradlog"
 RECORD_TAG = "gradlog/record"

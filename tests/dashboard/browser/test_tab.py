@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from gradlog.record import ACTIVATION, UPDATE, WEIGHT, skip
+from gradlog.format.record import ACTIVATION, UPDATE, WEIGHT, skip
 from tests.support import logs
 from tests.support.browser import cell_colours, open_tab, tab_of, tensorboard
 

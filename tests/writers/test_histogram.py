@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gradlog.record import GRADIENT, Entry, Record
-from gradlog.sketch import Sketch
+from gradlog.format.record import GRADIENT, Entry, Record
+from gradlog.format.sketch import Sketch
 from gradlog.writers.sinks import open_sink
 from gradlog.writers.summaries import encode
 from tests.support.events import assert_histogram, logged

@@ -1,11 +1,11 @@
-"""The rules on made-up gradients. tests/pytorch/test_diagnosis.py judges them on real runs."""
+"""The rules on made-up gradients. test_diagnosis_pytorch.py judges them on real runs."""
 
 import numpy as np
 import pytest
 
 from gradlog import read
 from gradlog.analysis.findings import find
-from gradlog.record import ACTIVATION, WEIGHT, skip
+from gradlog.format.record import ACTIVATION, WEIGHT, skip
 from tests.support.logs import entries, write
 
 SPARSE = [*range(10), *range(10, 100, 10)]

@@ -4,8 +4,8 @@ import os
 import threading
 import time
 
+from gradlog.format.record import Record
 from gradlog.notices import Notices
-from gradlog.record import Record
 from gradlog.writers import delivery as delivery_module
 from gradlog.writers.delivery import DEPTH, Delivery
 from gradlog.writers.summaries import encode

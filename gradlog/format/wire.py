@@ -10,8 +10,8 @@ import struct
 
 import google_crc32c
 
-from gradlog.record import PLUGIN_NAME, RECORD_TAG
-from gradlog.sketch import FLOAT32_MAX, Floats, Sketch
+from gradlog.format.record import PLUGIN_NAME, RECORD_TAG
+from gradlog.format.sketch import FLOAT32_MAX, Floats, Sketch
 
 # HistogramProto fields 1 to 5, each a key byte and a double.
 _MOMENTS = struct.Struct("<BdBdBdBdBd")
