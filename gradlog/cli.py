@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import io
 import json
 import sys
@@ -12,11 +11,12 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from gradlog import __version__
+from gradlog import __version__, doctor
 from gradlog.analysis.findings import SEVERITIES, in_order
 from gradlog.analysis.reader import Log, read
 from gradlog.analysis.report import printable, show
 from gradlog.analysis.summary import summarize
+from gradlog.dashboard.page import write_page
 
 FOUND_TROUBLE, COULD_NOT_REPORT = 1, 2
 LONG_LOG_BYTES = 32 << 20
@@ -25,7 +25,7 @@ LONG_LOG_BYTES = 32 << 20
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     if options.command == "doctor":
-        return int(importlib.import_module("gradlog.doctor").main())
+        return doctor.main()
     try:
         return _report(options)
     except OSError as error:
@@ -60,7 +60,7 @@ def _report(options: argparse.Namespace) -> int:
         return _give_up(_why_empty(log))
     findings = in_order(finding for run in log.runs.values() for finding in run.findings)
     if options.html:
-        importlib.import_module("gradlog.dashboard.page").write_page(log, options.html)
+        write_page(log, options.html)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, emoji=False, highlight=False)

@@ -14,14 +14,15 @@ from gradlog.analysis.rules.finding import SEVERITIES, WARNING, Finding
 from gradlog.analysis.rules.history import History, Mask, histories
 from gradlog.analysis.rules.no_gradient import no_gradient
 from gradlog.analysis.rules.nonfinite import bad_steps, nonfinite
-from gradlog.analysis.run import Run
+from gradlog.analysis.run import RunData
 
 __all__ = ["SEVERITIES", "Finding", "find", "in_order"]
 
 
-def find(run: Run) -> list[Finding]:
+def find(run: RunData) -> list[Finding]:
     """What is wrong with a run, the most severe first."""
-    with np.errstate(all="ignore"):  # NaN marks what is missing, and compares as false
+    # NaN marks a missing value, and the rules rely on it comparing as false.
+    with np.errstate(all="ignore"):
         return in_order(finding for history in histories(run) for finding in _diagnose(history))
 
 
@@ -41,7 +42,8 @@ def _diagnose(history: History) -> list[Finding]:
     calm = history
     rises = exploding(history)
     for rise in rises:
-        calm = history.at(~raised_steps(history, rise))  # in a rise, every ratio is wild
+        # A rise distorts the ratios between layers, so the rules on faintness skip its steps.
+        calm = history.at(~raised_steps(history, rise))
         if errors and errors[0].step > history.steps[-1] == rise.evidence.get("peak_step"):
             # Growth ran straight into overflow, so no layer on the way is to blame.
             advice = f"The gradients exploded first, from step {rise.step}. {rise.advice}"

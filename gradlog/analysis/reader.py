@@ -1,24 +1,35 @@
-"""`gradlog.read`: the runs under a log directory."""
+"""`gradlog.read`, and the `Log` and `Run` that it returns.
+
+These draw themselves in a notebook, so this module is above the dashboard's page. The rules and the
+page take their base classes.
+"""
 
 from __future__ import annotations
 
-import importlib
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from gradlog.analysis.events import EventFile, packed_record
-from gradlog.analysis.run import Run
-from gradlog.analysis.unpack import Unreadable, unpack
-from gradlog.notices import listed
-
-if TYPE_CHECKING:
-    import pandas
+from gradlog.analysis.diagnosed import DiagnosedRun
+from gradlog.analysis.log import LogData, Progress
+from gradlog.dashboard.page import inline
 
 __all__ = ["Log", "Run", "read"]
 
-Progress = Callable[[int, int], None]
+
+class Run(DiagnosedRun):
+    """One directory's records, and their findings."""
+
+    def _repr_html_(self) -> str:
+        return inline(self)
+
+
+class Log(LogData[Run]):
+    """The runs that hold gradlog records, by name. It is empty until `refresh` is called."""
+
+    def __init__(self, logdir: str | os.PathLike[str]) -> None:
+        super().__init__(logdir, Run)
+
+    def _repr_html_(self) -> str:
+        return inline(self)
 
 
 def read(logdir: str | os.PathLike[str], progress: Progress | None = None) -> Log:
@@ -33,126 +44,3 @@ def read(logdir: str | os.PathLike[str], progress: Progress | None = None) -> Lo
         raise FileNotFoundError(f"{os.fspath(logdir)!r} does not exist")
     log.refresh(progress)
     return log
-
-
-class Log:
-    """The runs that hold gradlog records, by name. It is empty until `refresh` is called."""
-
-    def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        self.logdir = Path(os.path.expanduser(logdir))
-        self.runs: dict[str, Run] = {}
-        self._files: dict[Path, EventFile] = {}
-        self._unlisted: list[str] = []
-
-    @property
-    def files(self) -> list[Path]:
-        """The event files found, whether or not they hold records."""
-        return list(self._files)
-
-    @property
-    def problems(self) -> list[str]:
-        """What could not be read, and why."""
-        return self._unlisted + [
-            f"{path}: {problem}"
-            for path, file in self._files.items()
-            for problem in (*file.problems, file.tail)
-            if problem
-        ]
-
-    def refresh(self, progress: Progress | None = None) -> bool:
-        """Reads what was written since the last call, and says whether any run changed."""
-        before = {name: run.revision for name, run in self.runs.items()}
-        sizes = dict(self._event_files())
-        self._forget_rewritten(sizes)
-        self._files = {path: self._files.get(path) or EventFile(path) for path in sizes}
-
-        unread = {path: max(sizes[path] - file.offset, 0) for path, file in self._files.items()}
-        done, total = 0, sum(unread.values())
-        for path, file in self._files.items():
-            start = file.offset
-            for event in file.new_events():
-                self._take(file, event)
-                if progress:
-                    progress(done + min(file.offset - start, unread[path]), total)
-            done += unread[path]
-        if progress:
-            progress(total, total)
-
-        self.runs = {name: run for name, run in sorted(self.runs.items()) if len(run.steps)}
-        return before != {name: run.revision for name, run in self.runs.items()}
-
-    def _event_files(self) -> Iterator[tuple[Path, int]]:
-        """Each event file and its size. Links are followed, but to no directory twice."""
-        self._unlisted = []
-        if self.logdir.is_file():
-            yield self.logdir, self.logdir.stat().st_size
-            return
-        seen = {os.path.realpath(self.logdir)}
-        for directory, folders, names in os.walk(self.logdir, True, self._not_listed, True):
-            targets = {name: os.path.realpath(Path(directory, name)) for name in sorted(folders)}
-            folders.clear()
-            # A link such as `latest` must not take the name of the run it points to.
-            for name in sorted(targets, key=lambda name: Path(directory, name).is_symlink()):
-                if targets[name] not in seen:
-                    seen.add(targets[name])
-                    folders.append(name)
-            for path in (Path(directory, name) for name in sorted(names) if "tfevents" in name):
-                try:
-                    if path.is_file():
-                        yield path, path.stat().st_size
-                except OSError as error:
-                    self._not_listed(error)
-
-    def _not_listed(self, error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError):
-            self._unlisted.append(f"{error.filename}: cannot be read: {error.strerror}")
-
-    def _run_name(self, path: Path) -> str:
-        return "." if path == self.logdir else path.parent.relative_to(self.logdir).as_posix()
-
-    def _forget_rewritten(self, present: dict[Path, int]) -> None:
-        """A run that lost a file, or had one replaced, is read again from its start."""
-        names = {
-            self._run_name(path)
-            for path, file in self._files.items()
-            if path not in present or file.was_rewritten()
-        }
-        self._files = {p: f for p, f in self._files.items() if self._run_name(p) not in names}
-        for name in names & self.runs.keys():
-            self.runs[name].clear()
-
-    def _take(self, file: EventFile, event: bytes) -> None:
-        packed = packed_record(event)
-        if packed is None:
-            return
-        try:
-            record = unpack(packed)
-        except Unreadable as reason:
-            file.problems[str(reason)] = None
-            return
-        name = self._run_name(file.path)
-        self.runs.setdefault(name, Run(name)).add(record)
-
-    def __getitem__(self, name: str) -> Run:
-        if name not in self.runs:
-            raise KeyError(
-                f"no run named {name!r}; the log has {listed(list(self.runs)) or 'none'}"
-            )
-        return self.runs[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.runs)
-
-    def to_pandas(self) -> pandas.DataFrame:
-        """The rows of `Run.to_pandas` for every run."""
-        import pandas
-
-        runs = list(self.runs.values()) or [Run(".")]
-        return pandas.concat([run.to_pandas() for run in runs], ignore_index=True)
-
-    def __repr__(self) -> str:
-        problems = f"; problems: {listed(self.problems)}" if self.problems else ""
-        return f"<Log {str(self.logdir)!r}: runs {list(self.runs)}{problems}>"
-
-    def _repr_html_(self) -> str:
-        return str(importlib.import_module("gradlog.dashboard.page").inline(self))

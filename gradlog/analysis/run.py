@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,10 +17,9 @@ from gradlog.notices import listed
 if TYPE_CHECKING:
     import pandas
 
-    from gradlog.analysis.findings import Finding
-
 KINDS = (GRADIENT, WEIGHT, UPDATE, ACTIVATION)
 Field = Callable[[str], Floats]
+SameRun = TypeVar("SameRun", bound="RunData")
 
 
 def _finite(field: Field) -> Floats:
@@ -51,7 +49,7 @@ METRICS = (*FORMULAS, "update_ratio")
 _revisions = itertools.count(1)
 
 
-class Run:
+class RunData:
     """One directory's records. `revision` grows whenever they change."""
 
     def __init__(self, name: str) -> None:
@@ -60,7 +58,6 @@ class Run:
         self._records: list[Unpacked] = []
         self._grids: dict[str, Grid] = {}
         self._steps: Ints | None = None
-        self._findings: list[Finding] | None = None
 
     def add(self, record: Unpacked) -> None:
         self._records.append(record)
@@ -70,14 +67,14 @@ class Run:
         self._records = []
         self._changed()
 
-    def at_steps(self, steps: Ints) -> Run:
+    def at_steps(self: SameRun, steps: Ints) -> SameRun:
         """The part of the run that has these steps."""
-        part, wanted = Run(self.name), set(steps.tolist())
+        part, wanted = type(self)(self.name), set(steps.tolist())
         part._records = [record for record in self._records if record.notes.step in wanted]
         return part
 
     def _changed(self) -> None:
-        self._grids, self._steps, self._findings = {}, None, None
+        self._grids, self._steps = {}, None
         self.revision = next(_revisions)
 
     def _in_time_order(self) -> list[Unpacked]:
@@ -169,15 +166,6 @@ class Run:
             raise KeyError(f"no {kind} named {name!r}; there are {listed(self.names_of(kind))}")
         return grid.octaves(grid.column[name])
 
-    @property
-    def findings(self) -> list[Finding]:
-        """What is wrong with the run, the most severe first."""
-        from gradlog.analysis.findings import find  # the rules import this module
-
-        if self._findings is None:
-            self._findings = find(self)
-        return list(self._findings)
-
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each logged step of each tensor, with a column for each metric."""
         import pandas
@@ -199,9 +187,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}: {len(self.steps)} steps, {len(self.names)} tensors>"
-
-    def _repr_html_(self) -> str:
-        return str(importlib.import_module("gradlog.dashboard.page").inline(self))
 
 
 def joint_norm(norms: Floats) -> Floats:

@@ -10,10 +10,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradlog.analysis.reader import Log, Run
+from gradlog.analysis.diagnosed import DiagnosedRun
+from gradlog.analysis.log import LogData
 from gradlog.dashboard import STATIC
 from gradlog.dashboard.columns import ALL_STEPS
 from gradlog.dashboard.views import METRICS, RunViews, View, index, to_json
+
+LogOrRun = LogData[DiagnosedRun] | DiagnosedRun
 
 # Tensors times columns, over all runs. A cell adds about 100 bytes to the page.
 FILE_CELLS, INLINE_CELLS = 100_000, 15_000
@@ -35,12 +38,12 @@ TEMPLATE = """<!doctype html>
 """
 
 
-def write_page(log: Log | Run, path: str | os.PathLike[str]) -> None:
+def write_page(log: LogOrRun, path: str | os.PathLike[str]) -> None:
     """Writes an HTML file that shows the log with no server and no network."""
     Path(path).write_text(_page(log, FILE_CELLS), encoding="utf-8")
 
 
-def inline(log: Log | Run) -> str:
+def inline(log: LogOrRun) -> str:
     """The page in a frame, which keeps its styles and scripts apart from the notebook's."""
     return (
         '<iframe title="gradlog" sandbox="allow-scripts" '
@@ -49,8 +52,8 @@ def inline(log: Log | Run) -> str:
     )
 
 
-def _page(log: Log | Run, cells: int) -> str:
-    if isinstance(log, Run):
+def _page(log: LogOrRun, cells: int) -> str:
+    if isinstance(log, DiagnosedRun):
         title, runs, problems = log.name, [log], []
     else:
         title, runs, problems = str(log.logdir), list(log.runs.values()), log.problems

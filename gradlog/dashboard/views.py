@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlog.analysis.diagnosed import DiagnosedRun
 from gradlog.analysis.findings import SEVERITIES, Finding
-from gradlog.analysis.run import Run, joint_norm
+from gradlog.analysis.run import joint_norm
 from gradlog.dashboard.columns import Columns, Window
 from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, names_by_reason
 from gradlog.format.sketch import Floats
@@ -34,7 +35,7 @@ RANKS = {severity: rank for rank, severity in enumerate(reversed(SEVERITIES))}  
 class RunViews:
     """The views of one revision of a run."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: DiagnosedRun) -> None:
         self.run = run
         self.revision = run.revision
         self.names = {kind: run.names_of(kind) for kind, _ in METRICS.values()}

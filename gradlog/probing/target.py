@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradlog.nesting import arrays, parts, subscript
 from gradlog.notices import listed, warn
 
-if TYPE_CHECKING:
-    from gradlog.probing.taps import Taps
-
 Key = int | str
+
+
+class Framework(Protocol):
+    """What a target needs to know about a framework's arrays."""
+
+    array_type: type
+
+    def differentiable(self, array: Any) -> bool: ...
+
+    def to_numpy(self, array: Any) -> NDArray[Any]: ...
 
 
 class Target:
@@ -38,23 +46,24 @@ class Target:
         self.sums_outputs = loss is None
         self.description = "the loss" if loss is not None else "the sum of the outputs"
 
-    def heads(self, value: Any, taps: Taps) -> list[Any]:
+    def heads(self, value: Any, framework: Framework) -> list[Any]:
         """The arrays whose elements add up to the target, given the model's output."""
         path = "output"
         for key in self._keys:
-            value, path = _select(value, path, key, taps.array_type)
+            value, path = _select(value, path, key, framework.array_type)
         if self._loss is not None:
             value = self._loss(value)
         elif self._keys:
             self.description = f"the sum of {path}"
 
-        heads = [a for a in arrays(value, taps.array_type).values() if taps.differentiable(a)]
+        found = arrays(value, framework.array_type).values()
+        heads = [a for a in found if framework.differentiable(a)]
         if not heads:
             raise TypeError(
                 f"{path if self._loss is None else 'what loss returned'} holds no floating-point "
-                f"{taps.array_type.__name__} to differentiate; got {type(value).__name__}"
+                f"{framework.array_type.__name__} to differentiate; got {type(value).__name__}"
             )
-        if self.sums_outputs and all(_is_softmax(taps.to_numpy(head)) for head in heads):
+        if self.sums_outputs and all(_is_softmax(framework.to_numpy(head)) for head in heads):
             warn(
                 "the outputs are probabilities that add up to 1, so the gradient of their sum "
                 "is rounding noise. Pass a class index as output=, or loss=."
@@ -93,7 +102,7 @@ def _class_axis(shape: tuple[int, ...]) -> int:
     return 1 if len(shape) > 3 else len(shape) - 1
 
 
-def _is_softmax(values: np.ndarray[Any, Any]) -> bool:
+def _is_softmax(values: NDArray[Any]) -> bool:
     axis = _class_axis(values.shape)
     if values.ndim < 2 or values.shape[axis] < 2 or not (values >= 0).all():
         return False

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradlog.analysis.rules.finding import Finding
-from gradlog.analysis.run import Run
+from gradlog.analysis.run import RunData
 from gradlog.format.record import GRADIENT
 from gradlog.format.sketch import Floats, Ints
 
@@ -24,7 +24,7 @@ _LAST_PART = re.compile(r"\.[^./]*(?=(/rank\d+)?$)")
 class History:
     """Arrays of steps by tensors, with shards joined and NaN where a tensor was not logged."""
 
-    def __init__(self, run: Run, model: str | None, places: Ints, kind: str = GRADIENT) -> None:
+    def __init__(self, run: RunData, model: str | None, places: Ints, kind: str = GRADIENT) -> None:
         self._run, self._model, self._places = run, model, places
         self._grid = grid = run.grid(kind)
         self.steps: Ints = run.steps[places]
@@ -144,7 +144,8 @@ class History:
         has a gradient that is zero by construction and shows as rounding noise.
         """
         matrices = np.array([len(shape) > 1 for shape in self.shapes], bool) & ~self.is_bias
-        return matrices if matrices.any() else ~self.is_bias  # flat shards have lost their axes
+        # Flat shards have lost their axes, so then every tensor but a bias counts.
+        return matrices if matrices.any() else ~self.is_bias
 
     @cached_property
     def layers(self) -> Ints:
@@ -175,7 +176,7 @@ class History:
         )
 
 
-def histories(run: Run) -> Iterator[History]:
+def histories(run: RunData) -> Iterator[History]:
     """One for each model of the run, over the steps at which that model has a record."""
     steps: dict[str | None, list[int]] = {}
     for notes in run.notes:

@@ -1,0 +1,23 @@
+"""A run together with its findings."""
+
+from __future__ import annotations
+
+from gradlog.analysis.findings import Finding, find
+from gradlog.analysis.run import RunData
+
+
+class DiagnosedRun(RunData):
+    """Runs the rules at most once for each revision."""
+
+    _findings: list[Finding] | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong with the run, the most severe first."""
+        if self._findings is None:
+            self._findings = find(self)
+        return list(self._findings)
+
+    def _changed(self) -> None:
+        super()._changed()
+        self._findings = None
