@@ -10,13 +10,18 @@ from gradlog.analysis.rules.series import final_streak, highest, lasts, median
 from gradlog.analysis.run import joint_norm
 from gradlog.format.record import WEIGHT
 
-BY_CHANCE = 1e-3  # how likely the final zeros may be, given how often the tensor was zero before
-MOSTLY_OFF = 0.85  # the share of a layer's units, read from the zeros in its bias's gradient
+# Final zeros count only if they are less likely than this, given how often the tensor was zero.
+BY_CHANCE = 1e-3
+# These are shares of a layer's units, read from the zeros in its bias's gradient.
+MOSTLY_OFF = 0.85
 NEARLY_ALL_OFF = 0.95
-SUDDEN = 0.35  # the share of its units that a layer loses at once and for good
+# A loss of units is sudden if this share goes in one step and never comes back.
+SUDDEN = 0.35
 FEWEST_UNITS = 8
-NEGATIVE_BIAS = -1  # a mean that shows which layer is off, where weights are logged
-CONVERGING = 5  # the fall in norm after which a wholly flat loss is taken for convergence
+# Where weights are logged, a mean bias this low shows which layer is dead.
+NEGATIVE_BIAS = -1
+# All-zero gradients are taken for convergence if the norm first fell by this factor.
+CONVERGING = 5
 
 _ADVICE = (
     "Check this layer's bias and initialisation and lower the learning rate, or use LeakyReLU or "
@@ -85,9 +90,10 @@ def _finding(history: History, place: int, group: Mask, affected: Mask, lasting:
 
 
 def _layer_that_is_off(history: History, zero: Mask, place: int) -> tuple[str, bool]:
-    """Its first tensor, and whether no earlier layer can be the cause.
+    """Returns the dead layer's first tensor, and whether no earlier layer can be the cause.
 
-    Units that are off zero all before them, and the next layer's weight but not its bias.
+    A dead ReLU layer has zero gradients, and so has every layer before it. In the next layer the
+    weight's gradient is zero, but the bias's is not.
     """
     biases = np.flatnonzero(zero & history.is_bias)
     weights = history.of_kind(WEIGHT)
@@ -117,11 +123,12 @@ def _mostly_off(history: History, explained: Mask) -> list[Finding]:
     off = history.is_bias & lasts(streak, history.steps) & ~explained
     off &= highest(history.count) >= FEWEST_UNITS
     off &= (streak & (shares < 1)).any(axis=0)
-    off &= history.layers != history.layers[-1]  # an output's zeros come from the loss
+    # Zeros in the last layer come from the loss, not from dead units.
+    off &= history.layers != history.layers[-1]
     if not off.any():
         return []
     typical, onsets = median(np.where(streak, shares, np.nan)), streak.argmax(axis=0)
-    # Healthy ReLU layers shed units little by little, so a slow loss must go further to alarm.
+    # Healthy ReLU layers shed units little by little, so a slow loss needs more for a warning.
     shed = typical - shares[np.maximum(onsets - 1, 0), np.arange(len(onsets))] < SUDDEN
     alarming = off & ((onsets == 0) | ~shed | (typical >= NEARLY_ALL_OFF))
     column = int(np.where(off, typical + alarming, 0).argmax())

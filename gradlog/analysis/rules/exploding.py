@@ -12,16 +12,25 @@ from gradlog.analysis.run import joint_norm
 from gradlog.format.sketch import Floats
 
 WINDOW = 10
-SPIKE = 15  # times the median of the window before it, and times the starting level
-ABOVE_RECORD = 4  # times every earlier norm: a converged model's hard batch is no spike
-CALM = 10  # a calm window's highest norm over its lowest
-OUT_OF_CALM = 40  # times a calm window's median, which is a spike without being a record
-AFTER_GAP = 3  # raises both where steps were not logged, since healthy growth hides in the gap
-LONE_SPIKE = 100  # one tensor, times its own record, where it also doubles the global record
-GROWTH = 300  # times the calmest window so far
+# A spike is this many times both the median of the window before it and the starting level.
+SPIKE = 15
+# It is also this many times every earlier norm, which rules out a converged model's hard batch.
+ABOVE_RECORD = 4
+# A window is calm if its highest norm is at most this many times its lowest.
+CALM = 10
+# A norm this many times a calm window's median is a spike even if an earlier norm was higher.
+OUT_OF_CALM = 40
+# A jump is divided by this after unlogged steps, since healthy growth may have happened in them.
+AFTER_GAP = 3
+# One tensor spikes at this many times its own highest norm, if the global norm's highest doubles.
+LONE_SPIKE = 100
+# Growth is a norm this many times the lowest window's median, and `ABOVE_START` times the start.
+GROWTH = 300
 ABOVE_START = 100
-RISEN = 3  # times the usual level: where a rise is dated from, and which tensors it affects
-HUGE = 1e4  # the median size of the weights' gradients
+# A rise starts at this many times the usual level, and affects the tensors that rose as much.
+RISEN = 3
+# Gradients are huge if the median size over the weights reaches this at the first step.
+HUGE = 1e4
 
 _SPIKE_ADVICE = (
     "Look at that step's batch for outliers or bad labels, and clip the gradient norm. If it "
@@ -67,13 +76,15 @@ def _rise(history: History) -> list[Finding]:
     stands_out = (total >= ABOVE_RECORD * record) & (total >= SPIKE * start)
     spikes = ((jump >= SPIKE) & stands_out) | out_of_calm
     lone = (history.norm >= LONE_SPIKE * _records(history.norm)).any(axis=1) & (total >= 2 * record)
-    lone[: WINDOW // 2] = False  # tensors behind a zero initialisation are still waking
+    # Gradients behind a zero initialisation grow fast in the first steps, which is no spike.
+    lone[: WINDOW // 2] = False
     grown = (total >= GROWTH * calmest) & (total >= ABOVE_START * start)
 
     for place in np.flatnonzero(spikes | lone | grown).tolist():
         level = usual[place] if spikes[place] or lone[place] else max(calmest[place], start)
         foot = start_of_streak(np.diff(total, prepend=np.inf) > 0, place) - 1
-        if place - foot > WINDOW // 2:  # a long climb has already lifted the usual level
+        # A long climb has already lifted the usual level, so measure from where it began.
+        if place - foot > WINDOW // 2:
             level = min(level, total[foot])
         first = max(start_of_streak(total >= RISEN * level, place), 1)
         own_level = median(history.norm[max(first - WINDOW, 0) : first])

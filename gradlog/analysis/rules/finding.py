@@ -9,13 +9,14 @@ ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause of trouble. `name` is the telling tensor and `tensors` all that it affects."""
+    """One cause of trouble. `name` shows it best, and `tensors` are all that it affects."""
 
     kind: str
     severity: str
     run: str
     name: str
-    step: int  # the first logged step that shows it
+    # This is the first logged step that shows the trouble.
+    step: int
     message: str
     advice: str
     evidence: dict[str, float] = field(hash=False)

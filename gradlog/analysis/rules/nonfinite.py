@@ -24,7 +24,8 @@ def bad_steps(history: History) -> Mask:
 
 
 def nonfinite(history: History) -> list[Finding]:
-    if not history.logged.any():  # a probe of a frozen model has only its layers
+    # A probe of a frozen model logs only the gradients at its layers' outputs.
+    if not history.logged.any():
         history = history.of_kind(ACTIVATION)
     bad = bad_steps(history)
     if not bad.any():
@@ -46,7 +47,7 @@ def nonfinite(history: History) -> list[Finding]:
 
 
 def _source(history: History, place: int) -> tuple[str, bool, str]:
-    """The telling tensor, whether it is known to be the source, and how."""
+    """Returns the tensor to name, whether it is known to be the source, and the explanation."""
     if origin := history.origins.get(int(history.steps[place])):
         explanation = "The guard saw non-finite values begin here."
         if history.names and origin[0] in history.named(history.layers == history.layers[-1]):

@@ -9,15 +9,20 @@ from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import final_streak, highest, lasts, median
 from gradlog.format.sketch import Floats
 
-# Exponents of two. A magnitude under half a format's smallest value rounds to zero.
+# These are exponents of two. A magnitude under half a format's smallest value rounds to zero.
 FLUSHED_BELOW = {"fp16": -25, "fp8_e5m2": -17, "fp8_e4m3": -10}
 FP16_SMALLEST, FP16_LAST_BITS, FP16_SUBNORMAL = -24, -22, -14
 
-AT_THE_FLOOR = 0.25  # the share of a weight's non-zero values that have two bits or fewer left
-ZEROS = 0.02  # and the share that is zero
-FLOOR_WITNESSES = 50  # values at the floor with none below it, which float32 would not produce
-FLOOR_SHIFT = 10  # octaves
-WOULD_LOSE = 0.05  # the share of all non-zero values that gets a note
+# A weight underflows if this share of its non-zero values has two bits or fewer left, and the share
+# `ZEROS` of all its values is zero.
+AT_THE_FLOOR = 0.25
+ZEROS = 0.02
+# This many values at float16's floor, with none below it, would not come from float32.
+FLOOR_WITNESSES = 50
+# Clipping and averaging are taken to lower the floor by at most this many octaves.
+FLOOR_SHIFT = 10
+# A note is given if float16 would flush this share of all non-zero values.
+WOULD_LOSE = 0.05
 
 _SCALER_ADVICE = "Use a loss scaler (torch.amp.GradScaler, or MXNet's amp.scale_loss), or bfloat16."
 _SCALE_ADVICE = "Raise the loss scale or let it grow, or use bfloat16."
@@ -25,7 +30,7 @@ _NOTE_ADVICE = "Nothing is lost now. Before moving to float16 or float8, add los
 
 
 def being_lost(history: History) -> list[Finding]:
-    """Lost values are zeros by now. What shows the loss is the survivors, piled on the floor."""
+    """Lost values are already zero, so look for many values just above float16's smallest."""
     shift = np.rint(np.log2(history.loss_scale))
     faint = history.size < np.exp2(FP16_SUBNORMAL - shift)[:, None]
     zero = history.nonzero == 0
@@ -34,7 +39,7 @@ def being_lost(history: History) -> list[Finding]:
     at_floor = history.count_below(FP16_LAST_BITS - shift)
     in_fp16 = _in_fp16(history, shift, at_floor)
     piled = (at_floor >= AT_THE_FLOOR * history.nonzero) & (history.zero_share >= ZEROS) & ~zero
-    # Whole tensors of zeros are underflow, not dead units, when what is left is about to follow.
+    # An all-zero tensor is underflow, not dead units, if other gradients are close to underflow.
     sinking = (piled & history.is_matrix).any(axis=1) | (faint | zero | ~history.logged).all(axis=1)
     starved = in_fp16 & (piled | (zero & sinking[:, None]))
 

@@ -12,18 +12,29 @@ from gradlog.analysis.rules.series import highest, median, start_of_streak
 from gradlog.analysis.run import joint_norm
 from gradlog.format.sketch import Floats, Ints
 
-SLOPE = 3e3  # the faintest weight against the strongest after it, where the decline is steady
+# A steady decline counts if the strongest later weight is this many times the faintest.
+SLOPE = 3e3
 FEWEST_LAYERS, FEWEST_IN_BRANCH = 4, 6
-STEADY, STEADY_BRANCH = 0.9, 0.98  # the correlation of log size with depth
-BESIDES_LARGEST_DROP = 30  # what must be left of the ratio without its largest single drop
-CLIFF = 1e5  # every weight up to some layer against the strongest after it
-AFFECTED = 100  # times fainter than the strongest
-FADE = 1e4  # a weight's loss of size over the run, against the strongest weight's
-FLOAT32_FLOOR = 1e-30  # gradients this faint have exact zeros for neighbours
-SETTLED = 1e4  # the fall of the global norm that gets a note
-COLLAPSED = 1e9  # and a warning, if it has not slowed: float32 converges to noise above this
-STILL_FALLING = 0.4  # the share of the fall, in decades, that comes in the second half
-PLUNGE = 1e5  # or a fall between two logged steps, from a level run
+# A decline is steady if log size correlates with depth at least this well.
+STEADY, STEADY_BRANCH = 0.9, 0.98
+# The ratio must still reach this without its largest single drop.
+BESIDES_LARGEST_DROP = 30
+# At a cliff, every weight up to some layer is this many times fainter than the strongest.
+CLIFF = 1e5
+# A weight is affected if it is this many times fainter than the strongest.
+AFFECTED = 100
+# A weight has faded if its gradient fell by this factor, both alone and against the strongest.
+FADE = 1e4
+# Beside gradients this faint, exact zeros are values that float32 flushed.
+FLOAT32_FLOOR = 1e-30
+# A fall of the global norm by this factor gets a note.
+SETTLED = 1e4
+# A fall by this factor gets a warning if it has not slowed. Convergence in float32 ends sooner.
+COLLAPSED = 1e9
+# A fall has not slowed if this share of it, in decades, comes in the second half of the run.
+STILL_FALLING = 0.4
+# A fall by this factor between two logged steps of a level run also gets a warning.
+PLUNGE = 1e5
 
 _DEPTH_ADVICE = (
     "Replace sigmoid or tanh with ReLU or GELU, use an initialisation that keeps the variance "
@@ -68,7 +79,8 @@ def along_depth(history: History, underflowed: Mask) -> list[Finding]:
 
 def _slope(profile: Floats, layers: Ints) -> tuple[int, int, float] | None:
     """The faintest weight and the strongest after it, if the layers between climb steadily."""
-    # A layer speaks through its strongest weight: a recurrent one always has fainter ones.
+    # Represent each layer by its weight with the largest gradient, because a recurrent layer
+    # always has fainter ones.
     by_size = np.argsort(-profile)[: (~np.isnan(profile)).sum()]
     columns = by_size[np.unique(layers[by_size], return_index=True)[1]]
     levels = np.log(profile[columns])
@@ -190,9 +202,9 @@ def _fading_model(history: History) -> list[Finding]:
 
 
 def _is_unlike_convergence(history: History, total: Floats, early: float) -> bool:
-    """The size of a fall cannot tell: a classifier at zero loss may fall by 1e30.
+    """The size of a fall proves nothing: a classifier at zero loss may fall by 1e30.
 
-    Convergence sets in gradually and then levels off, so what tells is a fall that does neither.
+    Convergence sets in gradually and then levels off, so look for a fall that does neither.
     """
     steps = history.steps
     middle = total[np.searchsorted(steps, (steps[0] + steps[-1]) // 2, side="right") - 1]
