@@ -6,7 +6,7 @@ TORCH := .venv/torch/bin
 MXNET := .venv/mxnet/bin
 PIP := -m pip install --quiet
 
-.PHONY: demo demo-gluon test lint test-torch test-mxnet benchmark gpu
+.PHONY: demo demo-gluon test quick quick-torch quick-mxnet lint test-torch test-mxnet benchmark gpu
 
 demo: .venv/torch/demo
 	$(TORCH)/python examples/digits.py --logdir runs/demo
@@ -17,9 +17,20 @@ demo-gluon: .venv/mxnet/test
 
 test: lint test-mxnet test-torch
 
+# The environments are made first, so that two installs never run at once.
+quick: .venv/torch/test .venv/mxnet/test
+	$(MAKE) --jobs=2 quick-torch lint quick-mxnet
+
+quick-torch: .venv/torch/test
+	OMP_NUM_THREADS=1 $(TORCH)/pytest tests -q -m "not slow"
+
+quick-mxnet: .venv/mxnet/test
+	OMP_NUM_THREADS=1 $(MXNET)/pytest tests -q -m "not slow"
+
 lint: .venv/torch/test
 	$(TORCH)/ruff check .
 	$(TORCH)/ruff format --check .
+	$(TORCH)/lint-imports --no-cache
 	$(TORCH)/mypy
 
 test-torch: .venv/torch/test .venv/mxnet/test .venv/deepspeed/test
