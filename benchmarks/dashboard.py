@@ -13,7 +13,8 @@ import numpy as np
 from gradlog.analysis.reader import read
 from gradlog.dashboard.page import write_page
 from gradlog.format import wire
-from gradlog.format.record import GRADIENT, Entry, Record, pack
+from gradlog.format.record import GRADIENT, Entry, Layout, Record, pack
+from gradlog.format.table import Table
 from gradlog.writers.sinks import open_sink
 from tests.support.browser import cell_colours, chromium, open_tab, tensorboard
 from tests.support.logs import sketch_of
@@ -31,15 +32,14 @@ def write_log(logdir: Path, tensors: int, steps: int, spike: tuple[int, int]) ->
     """Records only. The tab skips the histograms, which would add 2 GB at the default size."""
     rng = np.random.default_rng(0)
     usual = [sketch_of(rng.normal(0, size, 2000)) for size in np.geomspace(2e-4, 2e-3, 64)]
-    names = [name_of(tensor) for tensor in range(tensors)]
+    layout = Layout([Entry(GRADIENT, name_of(i), (2000,), "float32") for i in range(tensors)])
     levels = np.arange(tensors) * 48 // tensors
     sink = open_sink(logdir)
     for step in range(steps):
         sketches = [usual[level] for level in levels + rng.integers(0, 16, tensors)]
         if step == spike[0]:
             sketches[spike[1]] = sketch_of(rng.normal(0, 0.5, 2000))
-        entries = [Entry(GRADIENT, *pair, (2000,), "float32") for pair in zip(names, sketches)]
-        packed = pack(Record(step, time.time(), entries))
+        packed = pack(Record(step, time.time(), layout, Table.concatenate(sketches)))
         sink.write(wire.summary_event(time.time(), step, [wire.record_value(packed)]))
 
 

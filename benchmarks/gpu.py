@@ -22,7 +22,10 @@ import torch
 
 from benchmarks.measure import milliseconds, verdict
 from benchmarks.torch_steps import add_histogram_step, gradlog_step, holding, wandb_reduction
-from gradlog.kernels import torch_choice, torch_dispatch, torch_rows
+from gradlog.format.table import Table
+from gradlog.kernels.future import Future
+from gradlog.kernels.pytorch import kernels
+from gradlog.kernels.tensors import rows
 
 Shapes = list[tuple[int, ...]]
 Gradients = list[torch.Tensor]
@@ -103,11 +106,11 @@ class Bench:
             FILLS[case.fill](torch.empty(shape, dtype=case.dtype, device=self.device))
             for shape in case.shapes
         ]
-        start = functools.partial(torch_dispatch.sketch, gradients)
-        reduction = self.median(lambda: start()())
+        start = functools.partial(kernels.sketch, gradients)
+        reduction = self.median(lambda: start().result())
         yield "reduction, to sketches on the host", milliseconds(reduction), ""
         yield "of that, on the training thread", milliseconds(self._to_start(start)), ""
-        binned = self.median(lambda: start(1000)(), 3)
+        binned = self.median(lambda: start(1000).result(), 3)
         yield "reduction with `bins=1000`", milliseconds(binned), ""
         share = sum(each.nbytes for each in gradients) / self.queued(start) / self.bandwidth
         large = case.model == "transformer"
@@ -124,13 +127,13 @@ class Bench:
             yield "device memory", f"{peak / 1e6:.1f} MB", verdict("64 MB", peak <= 64e6)
             yield "host synchronisation", "some" if waits else "none", verdict("none", not waits)
 
-    def _to_start(self, start: Callable[[], Callable[[], object]]) -> float:
+    def _to_start(self, start: Callable[[], Future[Table]]) -> float:
         times = []
         for _ in range(self.repeats):
             began = time.perf_counter()
             pending = start()
             times.append(time.perf_counter() - began)
-            pending()
+            pending.result()
         return statistics.median(times)
 
     def _logged_step(self, gradients: Gradients) -> float:
@@ -151,7 +154,7 @@ class Bench:
 
 
 def _bytes_transferred(start: Callable[[], object]) -> int:
-    with mock.patch.object(torch_rows, "download", wraps=torch_rows.download) as download:
+    with mock.patch.object(rows, "download", wraps=rows.download) as download:
         start()
     return sum(call.args[0].nbytes for call in download.call_args_list)
 
@@ -193,7 +196,7 @@ def main() -> int:
         print("PyTorch sees no GPU. --tiny rehearses the benchmark without one.", file=sys.stderr)
         return 1
     bench = Bench(torch.device("cpu" if tiny else "cuda:0"))
-    kernel = torch_choice.choice_for(bench.device).name
+    kernel = kernels.chooser.choice_for(bench.device).name
     triton = getattr(sys.modules.get("triton"), "__version__", "absent")
     print(
         f"{'CPU' if tiny else torch.cuda.get_device_name(0)}, torch {torch.__version__}, "

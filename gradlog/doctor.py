@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradlog import __version__
-from gradlog.kernels import Pending, forced_kernel
+from gradlog.kernels import forced_kernel
 from gradlog.kernels.choice import Choice
+from gradlog.kernels.dispatch import Kernels
 from gradlog.notices import GradlogWarning
 
 PACKAGES = ("numpy", "numba", "triton", "tensorboard", "tensorboardX", "mxboard", "protobuf")
@@ -28,7 +29,7 @@ class Device(NamedTuple):
     label: str
     choice: Choice
     array: Callable[[NDArray[np.float32]], Any]
-    sketch: Callable[[list[Any]], Pending]
+    kernels: Kernels
 
 
 def main() -> int:
@@ -76,7 +77,7 @@ def _report(device: Device) -> bool:
         print(f"  {device.label}: {choice.name} kernel, self-check passed, {speed}")
     for name, why in choice.failures.items():
         print(f"    FAILED: the {name} kernel {why}")
-    if choice.name == "triton" and choice.module.BALLOTS:
+    if choice.name == "triton" and getattr(choice.module, "BALLOTS", False):
         print("    Triton 3.8 or later compiles this kernel to far fewer instructions.")
     return not choice.failures
 
@@ -93,13 +94,13 @@ def _bytes_per_second(device: Device) -> float:
 
 
 def _finish(device: Device, arrays: list[Any]) -> None:
-    device.sketch(arrays)()
+    device.kernels.sketch(arrays).result()
 
 
 def _torch_devices() -> Iterator[Device]:
     import torch
 
-    from gradlog.kernels import torch_choice, torch_dispatch
+    from gradlog.kernels.pytorch import kernels
 
     labels = {"cpu": "cpu"}
     for kind in ("cuda", "xpu", "mps"):
@@ -108,17 +109,15 @@ def _torch_devices() -> Iterator[Device]:
             model = "" if kind == "mps" else f" ({backend.get_device_name(index)})"
             labels[f"{kind}:{index}"] = f"{kind}:{index}{model}"
     for name, label in labels.items():
-        choice = torch_choice.choice_for(torch.device(name))
-        yield Device(
-            label, choice, functools.partial(torch.as_tensor, device=name), torch_dispatch.sketch
-        )
+        choice = kernels.chooser.choice_for(torch.device(name))
+        yield Device(label, choice, functools.partial(torch.as_tensor, device=name), kernels)
 
 
 def _mxnet_devices() -> Iterator[Device]:
     import mxnet as mx
 
-    from gradlog.kernels import mxnet_choice, mxnet_dispatch
+    from gradlog.kernels.mxnet import kernels
 
     for context in [mx.cpu(), *map(mx.gpu, range(mx.context.num_gpus()))]:
         array = functools.partial(mx.nd.array, ctx=context)
-        yield Device(str(context), mxnet_choice.choice_for(context), array, mxnet_dispatch.sketch)
+        yield Device(str(context), kernels.chooser.choice_for(context), array, kernels)

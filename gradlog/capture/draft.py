@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from gradlog.capture.overflows import is_handled
 from gradlog.capture.readings import Number, one, zero
+from gradlog.capture.rows import Entry, Record
 from gradlog.capture.selection import Listing
 from gradlog.capture.source import Parameter, Reading, Role, Source, Tensor
-from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Entry, Record, Skip, skip
+from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Skip, skip
 
 _KIND_ORDER = {GRADIENT: 0, WEIGHT: 1, UPDATE: 2, ACTIVATION: 3}
 

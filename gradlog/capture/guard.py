@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from gradlog.capture.draft import Alarm
 from gradlog.capture.readings import Number, only, unscaled
+from gradlog.capture.rows import Entry, Sketch
 from gradlog.capture.selection import Listing
 from gradlog.capture.source import Parameter, Reading, Source
-from gradlog.format.record import GRADIENT, WEIGHT, Entry
-from gradlog.format.sketch import Sketch
+from gradlog.format.record import GRADIENT, WEIGHT
 
 
 class Suspicion(NamedTuple):

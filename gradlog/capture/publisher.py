@@ -6,9 +6,9 @@ from collections import Counter
 
 from gradlog.capture.draft import Draft
 from gradlog.capture.guard import find_origin, nonfinite_names
+from gradlog.capture.rows import Record, Sketch
 from gradlog.capture.source import Role
-from gradlog.format.record import GRADIENT, Record, Skip
-from gradlog.format.sketch import Sketch
+from gradlog.format.record import GRADIENT, Skip
 from gradlog.notices import Notices, listed
 from gradlog.options import Options
 from gradlog.writers.delivery import Delivery
@@ -48,7 +48,7 @@ class Publisher:
             record.origin = origin  # the loop skipped the bad pass, whose record this replaces
         self._review(record)
         self.written += 1
-        return encode(record, weight_histograms=self._options.weights)
+        return encode(record.tabled(), weight_histograms=self._options.weights)
 
     def _review(self, record: Record) -> None:
         gradients = [entry for entry in record.entries if entry.kind == GRADIENT]

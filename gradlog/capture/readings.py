@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+from gradlog.capture.rows import Entry, Sketch, merge
 from gradlog.capture.source import Item, Reading, Source, Tensor
-from gradlog.format.record import ACTIVATION, GRADIENT, Entry
-from gradlog.format.sketch import Sketch, merge
+from gradlog.format.record import ACTIVATION, GRADIENT
 
 # A number that may still be on a device.
 Number = Callable[[], float]

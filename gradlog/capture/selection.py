@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from gradlog.capture.rows import Entry
 from gradlog.capture.source import Item, Parameter, Source, Tensor
-from gradlog.format.record import GRADIENT, Entry, skip
+from gradlog.format.record import GRADIENT, skip
 from gradlog.notices import Notices, listed
 from gradlog.options import Options
 

@@ -8,8 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradlog.format.record import Entry, Skip
-from gradlog.kernels import Pending
+import numpy as np
+
+from gradlog.capture.rows import Entry, Sketch
+from gradlog.format.record import Skip, skip
+from gradlog.format.table import Table
+from gradlog.kernels.dispatch import Kernels
+from gradlog.kernels.future import Future
 
 if TYPE_CHECKING:
     from gradlog.capture.attachment import Attachment
@@ -132,10 +137,15 @@ class Source(ABC):
         return Role()
 
 
+def known_finite(kernels: Kernels, tensors: Sequence[Tensor]) -> bool:
+    norms = kernels.norms(tensors)
+    return norms.done() and bool(np.isfinite(norms.result()).all())
+
+
 def start_reading(
     items: Sequence[Item],
     bins: int | None,
-    sketch: Callable[[list[Tensor], int | None], Pending],
+    sketch: Callable[[list[Tensor], int | None], Future[Table]],
     dtype_name: Callable[[Tensor], str],
 ) -> Reading:
     """Sketches the items that have a tensor. The result refers to none of the tensors."""
@@ -149,7 +159,11 @@ def start_reading(
 
     @functools.cache
     def finish() -> list[Entry]:
-        sketches = iter(pending())
+        table, failed = pending.result(), pending.failures
+        sketches = (
+            skip("unreadable", failed[row]) if row in failed else Sketch(table, row)
+            for row in range(len(table))
+        )
         return [
             Entry(kind, name, skipped or next(sketches), shape, dtype)
             for kind, name, skipped, shape, dtype in described

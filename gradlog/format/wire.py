@@ -11,7 +11,7 @@ import struct
 import google_crc32c
 
 from gradlog.format.record import PLUGIN_NAME, RECORD_TAG
-from gradlog.format.sketch import FLOAT32_MAX, Floats, Sketch
+from gradlog.format.sketch import FLOAT32_MAX, Floats
 
 # HistogramProto fields 1 to 5, each a key byte and a double.
 _MOMENTS = struct.Struct("<BdBdBdBdBd")
@@ -52,11 +52,11 @@ def scalar_value(tag: str, number: float) -> bytes:
     return _value(tag, struct.pack("<Bf", 2 << 3 | 5, _in_float32(number)))
 
 
-def histogram_value(tag: str, sketch: Sketch, limits: Floats, counts: Floats) -> bytes:
-    low, high = _in_float32(sketch.min), _in_float32(sketch.max)
-    moments = _MOMENTS.pack(
-        9, low, 17, high, 25, sketch.finite, 33, sketch.sum, 41, sketch.sum_squares
-    )
+def histogram_value(
+    tag: str, finite: int, own: list[float], limits: Floats, counts: Floats
+) -> bytes:
+    low, high = _in_float32(own[0]), _in_float32(own[1])
+    moments = _MOMENTS.pack(9, low, 17, high, 25, finite, 33, own[2], 41, own[3])
     histogram = moments + _bytes(6, limits.tobytes()) + _bytes(7, counts.tobytes())
     return _value(tag, _bytes(5, histogram))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +16,22 @@ from gradlog.format.sketch import (
     SLOTS,
     UPPER_EDGES,
     ZERO_SLOT,
-    Sketch,
     bin_edges,
 )
+from gradlog.kernels.kernel import Array, Kernel, Parts
 
 BINS = 7
 
 
 class Disagreement(Exception):
     """A kernel's sketch is not the reference's."""
+
+
+class Sample(NamedTuple):
+    """Arrays on a device, and the values that they hold."""
+
+    arrays: Sequence[Array]
+    values: Sequence[NDArray[np.float32]]
 
 
 def hard_inputs() -> list[NDArray[np.float32]]:
@@ -35,19 +43,24 @@ def hard_inputs() -> list[NDArray[np.float32]]:
     return [np.array(case, np.float32) for case in cases]
 
 
-def compare(sketches: Sequence[Sketch], inputs: Sequence[NDArray[np.float32]]) -> None:
-    for sketch, narrow in zip(sketches, inputs, strict=True):
+def check(kernel: Kernel, sample: Sample) -> None:
+    """Raises if the kernel is wrong. It also leaves nothing to be compiled during a later read."""
+    parts = Parts.one_each(sample.arrays)
+    table, norms = kernel.sketch(parts, BINS).result(), kernel.norms(parts).result()
+    counts, moments = table.dense()
+    for row, narrow in enumerate(sample.values):
         values = narrow.astype(np.float64)
         finite = values[np.isfinite(values)]
         low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)
         inner_edges = bin_edges(low, high, BINS)[1:-1] if finite.size else np.empty(0)
         bins = np.bincount(np.searchsorted(inner_edges, finite, side="right"), minlength=BINS)
         agreed = {
-            "counts": np.array_equal(sketch.table(), _table(values)),
-            "range": (sketch.min, sketch.max) == (low, high),
-            "sum": abs(sketch.sum - finite.sum()) <= 1e-5 * np.abs(finite).sum(),
-            "norm": math.isclose(sketch.sum_squares, np.square(finite).sum(), rel_tol=1e-5),
-            "bins": sketch.bins is not None and np.array_equal(sketch.bins, bins),
+            "counts": np.array_equal(counts[row], _table(values)),
+            "range": moments[row, :2].tolist() == [low, high],
+            "sum": abs(table.sum[row] - finite.sum()) <= 1e-5 * np.abs(finite).sum(),
+            "norm": math.isclose(table.sum_squares[row], np.square(finite).sum(), rel_tol=1e-5),
+            "bins": table.bins is not None and np.array_equal(table.bins[row], bins),
+            "norms": np.isclose(norms[row], np.sqrt(np.square(values).sum()), 1e-4, 0, True),
         }
         if wrong := [part for part, same in agreed.items() if not same]:
             raise Disagreement(f"wrong {', '.join(wrong)} for {values.size} test values")

@@ -54,7 +54,7 @@ def probe(
     with _random_state_kept():
         taps = _backend(model)(model, inputs, target, layers)
     if sink is not None:
-        sink.write(encode(Record(step, time.time(), taps.entries(), when="probe")))
+        sink.write(encode(Record(step, time.time(), *taps.sketched(), when="probe")))
         sink.flush()
     return taps.result(target.description)
 

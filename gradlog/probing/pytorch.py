@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradlog.format.record import skip
-from gradlog.format.sketch import Sketch
 from gradlog.frameworks.pytorch.names import is_layer, named_modules, unwrap
-from gradlog.kernels import torch_dispatch
+from gradlog.kernels.pytorch import kernels
 from gradlog.nesting import arrays, replace_arrays
 from gradlog.probing.taps import NOT_DENSE, Taps, arguments
 from gradlog.probing.target import Target
@@ -90,6 +89,7 @@ class _Point:
 
 class _TorchTaps(Taps):
     array_type = Tensor
+    kernels = kernels
 
     def __init__(self, layers: Any, model: nn.Module) -> None:
         super().__init__(layers)
@@ -145,9 +145,6 @@ class _TorchTaps(Taps):
             allow_unused=True,
         )
         return [g if g is None else p.cut(g.to_dense()) for p, g in zip(points, gradients)]
-
-    def _sketch(self, gradients: Sequence[Tensor]) -> list[Sketch]:
-        return torch_dispatch.sketch(gradients)()
 
 
 class _OrdinaryTensors(torch.overrides.TorchFunctionMode):

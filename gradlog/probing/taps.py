@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.format.record import ACTIVATION, Entry, Skip, skip
-from gradlog.format.sketch import Sketch
+from gradlog.format.record import ACTIVATION, Entry, Layout, Skip, skip
+from gradlog.format.table import Table
+from gradlog.kernels.dispatch import Kernels
 from gradlog.nesting import arrays, replace_arrays
 from gradlog.notices import listed
 from gradlog.options import matcher
@@ -35,6 +36,7 @@ class Taps(ABC):
     """Collects taps during the forward pass. A subclass supplies the framework's part."""
 
     array_type: type
+    kernels: Kernels
 
     def __init__(self, layers: Any) -> None:
         self._matches = None if layers is None else matcher(layers, "layers")
@@ -61,9 +63,6 @@ class Taps(ABC):
     @abstractmethod
     def _gradients(self, heads: Sequence[Any], points: Sequence[Any]) -> list[Any]:
         """The gradient of the sum of `heads` at each point; None where it does not reach."""
-
-    @abstractmethod
-    def _sketch(self, gradients: Sequence[Any]) -> list[Sketch]: ...
 
     def offer(self, layers: Mapping[str, bool]) -> None:
         """Declares the model's layers, each with whether it is wanted when `layers` is not set."""
@@ -146,25 +145,20 @@ class Taps(ABC):
             target=target,
         )
 
-    def entries(self) -> list[Entry]:
-        sketches = iter(self._sketch([t.gradient for t in self._taps if t.gradient is not None]))
-        return [
-            Entry(ACTIVATION, tap.name, tap.point)
-            if tap.gradient is None
-            else Entry(
-                ACTIVATION,
-                tap.name,
-                next(sketches),
-                tuple(tap.gradient.shape),
-                _dtype(tap.gradient),
+    def sketched(self) -> tuple[Layout, Table]:
+        """Every tap's entry, and the sketches of the gradients that could be read."""
+        entries = [Entry(ACTIVATION, tap.name, skip=tap.point) for tap in self._taps]
+        reached = [place for place, tap in enumerate(self._taps) if tap.gradient is not None]
+        future = self.kernels.sketch([self._taps[place].gradient for place in reached])
+        for row, place in enumerate(reached):
+            gradient, failure = self._taps[place].gradient, future.failures.get(row)
+            entries[place] = entries[place]._replace(
+                shape=tuple(gradient.shape),
+                dtype=self.kernels.dtype_name(gradient),
+                skip=skip("unreadable", failure) if failure else None,
             )
-            for tap in self._taps
-        ]
-
-
-def _dtype(array: Any) -> str:
-    """The bare name, from a NumPy scalar type or a torch dtype."""
-    return str(getattr(array.dtype, "__name__", array.dtype)).removeprefix("torch.")
+        read = np.flatnonzero([row not in future.failures for row in range(len(reached))])
+        return Layout(entries), future.result().take(read)
 
 
 def arguments(inputs: Any) -> list[Any] | dict[str, Any]:

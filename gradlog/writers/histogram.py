@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,15 +13,14 @@ from gradlog.format.sketch import (
     LOWER_EDGES,
     UPPER_EDGES,
     Floats,
-    Sketch,
     bin_edges,
 )
+from gradlog.format.table import Table
 
 # The Distributions tab draws these, and the minimum and maximum.
 QUANTILES = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
 # Each kept bucket brings two edges, each even cut one: 2 * (7 + 1) + 44 + 1 stays within 64.
 EVEN_CUTS = np.arange(1, 45) / 45
-BATCH = 256
 
 # Sketch buckets with a bucket for zero between the signs. Nudging the negative edges makes every
 # bucket hold its left edge and not its right.
@@ -32,29 +30,22 @@ _LEFT[_ZERO] = np.nextafter(-FLOAT32_TINIEST, 0)
 _RIGHT = np.append(_LEFT[1:], UPPER_EDGES[-1])
 
 
-def limits_and_counts(sketches: Sequence[Sketch]) -> list[tuple[Floats, Floats]]:
-    """Each histogram's right edges and exact counts. Every sketch must hold a finite value."""
-    compact = [sketch for sketch in sketches if sketch.bins is None]
-    cuts = (cut for at in range(0, len(compact), BATCH) for cut in _cut(compact[at : at + BATCH]))
-    return [next(cuts) if sketch.bins is None else _equal_width(sketch) for sketch in sketches]
+def limits_and_counts(table: Table) -> list[tuple[Floats, Floats]]:
+    """Each histogram's right edges and exact counts. Every row must hold a finite value."""
+    cuts = _cut(table) if len(table) else []
+    ends = table.binned.cumsum()
+    for row in np.flatnonzero((table.binned > 0) & (table.min < table.max)):
+        bins = table.bin_counts[ends[row] - table.binned[row] : ends[row]]
+        limits = bin_edges(table.min[row], table.max[row], len(bins))[1:]
+        cuts[row] = limits.clip(-FLOAT32_MAX, FLOAT32_MAX), bins.astype(np.float64)
+    return cuts
 
 
-def _equal_width(sketch: Sketch) -> tuple[Floats, Floats]:
-    assert sketch.bins is not None
-    if sketch.min == sketch.max:
-        return _cut([sketch])[0]
-    limits = bin_edges(sketch.min, sketch.max, len(sketch.bins))[1:]
-    return limits.clip(-FLOAT32_MAX, FLOAT32_MAX), sketch.bins.astype(np.float64)
-
-
-def _cut(sketches: Sequence[Sketch]) -> list[tuple[Floats, Floats]]:
-    # A key is a row number and a bucket number in one integer, so that one sorted array and one
-    # running total serve every sketch.
-    zeros, finite, divisors = np.array([(s.zeros, s.finite, s.divisor) for s in sketches]).T
-    rows = np.arange(len(sketches)) << 13
-    buckets = np.concatenate([sketch.buckets for sketch in sketches])
-    keys = np.repeat(rows, [len(s.buckets) for s in sketches]) + buckets + (buckets >= _ZERO)
-    counts = np.concatenate([sketch.counts for sketch in sketches])
+def _cut(table: Table) -> list[tuple[Floats, Floats]]:
+    zeros, finite, divisors = table.zeros, table.finite, table.divisor
+    rows = np.arange(len(table)) << 13
+    buckets, counts = table.buckets, table.bucket_counts
+    keys = np.repeat(rows, table.occupied) + buckets + (buckets >= _ZERO)
     zero_keys = rows[zeros > 0] + _ZERO
     places = np.searchsorted(keys, zero_keys)
     keys, counts = np.insert(keys, places, zero_keys), np.insert(counts, places, zeros[zeros > 0])

@@ -8,11 +8,11 @@ import pytest
 from gradlog import read
 from gradlog.analysis.findings import find
 from gradlog.format import wire
-from gradlog.format.record import HEADER, Record, pack
-from tests.support.logs import entries, event
+from gradlog.format.record import HEADER, pack
+from tests.support.logs import event, record
 
 EVENTS = [event(step, {"w": [1.0, -2.0, step]}) for step in range(3)]
-PACKED = pack(Record(9, 1.0, entries({"w": [1.0, 5.0]})))
+PACKED = pack(record(9, {"w": [1.0, 5.0]}, 1.0))
 
 
 @pytest.fixture

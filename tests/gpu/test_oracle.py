@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tests.support.kernel_suite import check
+from tests.support.oracle import waited
 from tests.support.torch_kernel_suite import TorchKernel, TorchKernelSuite
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +27,6 @@ class TestOnGPU(TorchKernelSuite):
             pytest.skip("no GPU with 6 GB free")
         tensor = torch.zeros(size, dtype=torch.float16, device=kernel.device)
         tensor[-1] = 3
-        (sketch,) = kernel.sketch([tensor], 2)()
+        (sketch,) = waited(kernel.sketch([tensor], 2))
         assert (sketch.zeros, sketch.max, sketch.sum) == (size - 1, 3, 3)
         np.testing.assert_array_equal(sketch.bins, [size - 1, 1])

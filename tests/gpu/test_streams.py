@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from gradlog import GradLogger, doctor
-from gradlog.kernels import torch_dispatch
+from gradlog.kernels.pytorch import kernels
 from gradlog.notices import GradlogWarning
 from tests.support.events import assert_histogram, logged, steps
-from tests.support.oracle import assert_sketch
+from tests.support.oracle import assert_sketch, waited
 from tests.support.torch_kernel_suite import Operators, TorchKernel, train
 
 pytestmark = pytest.mark.gpu
@@ -58,12 +58,12 @@ def test_a_sketch_returns_before_earlier_work_on_its_stream_is_done(kernel):
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         # Loading a CUDA kernel or allocating may wait, so everything is run once beforehand.
-        kernel.sketch([tensor.fill_(1)], 3)()
+        waited(kernel.sketch([tensor.fill_(1)], 3))
         keep_busy()
         pending = kernel.sketch([tensor.fill_(2)], 3)
         tensor.fill_(3)
     assert not side.query()
-    assert_sketch(pending()[0], [2] * 50_000, 3)
+    assert_sketch(waited(pending)[0], [2] * 50_000, 3)
 
 
 def test_a_fused_step_is_unscaled_and_its_overflow_read_with_no_sync(kernel, tmp_path):
@@ -129,7 +129,7 @@ def test_a_graph_is_captured_and_replayed_with_the_logger_attached(tmp_path):
 def test_another_thread_reads_a_sketch_during_a_capture(kernel):
     tensor, sketches = kernel.array([1, 2], "float32"), []
     pending = kernel.sketch([tensor])
-    reader = threading.Thread(target=lambda: sketches.extend(pending()))
+    reader = threading.Thread(target=lambda: sketches.extend(waited(pending)))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         tensor.add_(1)
@@ -146,7 +146,7 @@ def test_device_memory_stays_under_64_mb(kernel, bins):
     tensors = [large, large[:, ::2], large.view(torch.float64)[:1024], *large[:5000, :8]]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    torch_dispatch.sketch(tensors, bins)()
+    waited(kernels.sketch(tensors, bins))
     assert torch.cuda.max_memory_allocated() - before <= 64e6
 
 
@@ -154,8 +154,8 @@ def test_device_memory_stays_under_64_mb(kernel, bins):
 def test_one_copy_of_at_most_32_kb_a_tensor_leaves_the_card(kernel, bins):
     tensors = [kernel.normal(size) for size in range(1000, 1161)]
     with Operators() as seen:
-        pending = torch_dispatch.sketch(tensors, bins)
-    pending()
+        pending = kernels.sketch(tensors, bins)
+    waited(pending)
     copies = [
         result
         for _, arguments, result in seen.calls

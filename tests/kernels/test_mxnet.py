@@ -8,16 +8,20 @@ import numpy as np
 import pytest
 
 from gradlog import doctor
-from gradlog.kernels import mxnet_choice, mxnet_dispatch, mxnet_numba, mxnet_ops, mxnet_sums
+from gradlog.kernels.cpu import mxnet as mxnet_numba
+from gradlog.kernels.kernel import Parts
+from gradlog.kernels.mxnet import kernels
+from gradlog.kernels.ndarrays import sums as mxnet_sums
+from gradlog.kernels.operators import mxnet as mxnet_ops
 from gradlog.notices import GradlogWarning
 from tests.support.kernel_suite import DTYPES, KernelSuite, check
-from tests.support.oracle import assert_sketch
+from tests.support.oracle import assert_sketch, waited
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
 class MXNetKernel:
-    sketch = staticmethod(mxnet_dispatch.sketch)
+    sketch = staticmethod(kernels.sketch)
 
     def __init__(self, context):
         self.context = context
@@ -49,7 +53,7 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not mx.context.num_gpus(), reas
 def kernel(request, monkeypatch):
     name, context = ("ops", mx.gpu()) if request.param == "gpu" else (request.param, mx.cpu())
     monkeypatch.setenv("GRADLOG_KERNEL", name)
-    assert mxnet_choice.choice_for(context).name == name
+    assert kernels.chooser.choice_for(context).name == name
     return MXNetKernel(context)
 
 
@@ -65,7 +69,7 @@ class TestMXNetKernels(KernelSuite):
         rows = (np.ones((1, 1000), np.float32), [5])
         array = mx.nd.sparse.row_sparse_array(rows, (10**6, 1000), kernel.context)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        (sketch,) = kernel.sketch([array])()
+        (sketch,) = waited(kernel.sketch([array]))
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 * peak
         assert (sketch.count, sketch.zeros, sketch.sum) == (10**9, 10**9 - 1000, 1000)
 
@@ -79,7 +83,7 @@ class TestMXNetKernels(KernelSuite):
             mx.nd.Convolution(image, weight, kernel=(3, 3), num_filter=21, no_bias=True)
             for _ in range(2)
         )
-        assert_sketch(kernel.sketch([first], 4)()[0], second.asnumpy(), 4)
+        assert_sketch(waited(kernel.sketch([first], 4))[0], second.asnumpy(), 4)
 
     def test_a_slice_is_read_from_its_own_start(self, kernel):
         check(kernel, [kernel.array(np.arange(60).reshape(6, 10), "float32")[2:5]], 3)
@@ -93,7 +97,7 @@ class TestMXNetKernels(KernelSuite):
             cases = [2.5, [], [[1, -2]]]
             arrays = [mx.np.array(case, ctx=kernel.context) for case in cases]
         with mx.np_shape(numpy_mode), mx.util.np_array(numpy_mode):
-            sketches = kernel.sketch(arrays, 2)()
+            sketches = waited(kernel.sketch(arrays, 2))
             assert mx.is_np_shape() == numpy_mode
         for sketch, case in zip(sketches, cases):
             assert_sketch(sketch, case, 2)
@@ -126,28 +130,30 @@ class TestMXNetKernels(KernelSuite):
         pending = kernel.sketch(sums, 5)
         for addend in (addend for each in sums for addend in each.addends):
             kernel.overwrite(addend)
-        for sketch, case in zip(pending(), cases, strict=True):
+        for sketch, case in zip(waited(pending), cases, strict=True):
             assert_sketch(sketch, case.sum(axis=0), 5)
 
 
 def test_the_operator_kernel_never_waits_for_an_array(monkeypatch):
     monkeypatch.setenv("GRADLOG_KERNEL", "ops")
-    mxnet_choice.choice_for(mx.cpu())
+    kernels.chooser.choice_for(mx.cpu())
     with monkeypatch.context() as patch:
         for waiting in ("asnumpy", "wait_to_read"):
             patch.delattr(mx.nd.NDArray, waiting)
-        pending = mxnet_dispatch.sketch([mx.nd.ones(5), mx.nd.ones((2, 2))], 3)
-    assert [sketch.sum for sketch in pending()] == [5, 4]
+        pending = kernels.sketch([mx.nd.ones(5), mx.nd.ones((2, 2))], 3)
+    assert [sketch.sum for sketch in waited(pending)] == [5, 4]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_known_finite_finds_one_bad_value(dtype, monkeypatch):
+def test_the_norms_show_one_bad_value(dtype, monkeypatch):
     monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
     make = MXNetKernel(mx.cpu()).array
     good = [make(np.ones(3000), dtype), make([], dtype)]
-    assert mxnet_dispatch.known_finite(good)
+    assert np.isfinite(kernels.norms(good).result()).all()
     for bad in (np.nan, -np.inf):
-        assert not mxnet_dispatch.known_finite([*good, make([1] * 2000 + [bad], dtype)])
+        assert not np.isfinite(
+            kernels.norms([*good, make([1] * 2000 + [bad], dtype)]).result()
+        ).all()
 
 
 def test_the_address_is_the_arrays_own_memory():
@@ -157,7 +163,7 @@ def test_the_address_is_the_arrays_own_memory():
 
 @pytest.mark.parametrize(("most", "expected"), [("8", "3"), ("2", "2")])
 def test_the_thread_count_is_mxnets(most, expected):
-    code = "from gradlog.kernels import mxnet_numba; print(mxnet_numba.thread_count())"
+    code = "from gradlog.kernels.cpu import mxnet as mxnet_numba; print(mxnet_numba.thread_count())"
     env = {**os.environ, "OMP_NUM_THREADS": "3", "MXNET_OMP_MAX_THREADS": most}
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == expected
@@ -165,16 +171,16 @@ def test_the_thread_count_is_mxnets(most, expected):
 
 def test_a_wrong_kernel_is_replaced_with_one_warning(monkeypatch, request):
     monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
-    mxnet_choice._choice.cache_clear()
-    request.addfinalizer(mxnet_choice._choice.cache_clear)
+    kernels.chooser.forget()
+    request.addfinalizer(kernels.chooser.forget)
     monkeypatch.setattr(
         mxnet_numba,
         "sketch",
-        lambda groups, bins: mxnet_ops.sketch([(-array,) for (array,) in groups], bins),
+        lambda parts, bins: mxnet_ops.sketch(Parts.one_each([-a for a in parts.arrays]), bins),
     )
     with pytest.warns(GradlogWarning, match="numba kernel failed its self-check") as caught:
         for _ in range(2):
-            assert_sketch(mxnet_dispatch.sketch([mx.nd.array([1, 2])])()[0], [1, 2])
+            assert_sketch(waited(kernels.sketch([mx.nd.array([1, 2])]))[0], [1, 2])
     assert [warning.category for warning in caught].count(GradlogWarning) == 1
 
 
@@ -188,4 +194,4 @@ def test_doctor_checks_the_mxnet_kernel(capsys, monkeypatch):
 def test_a_kernel_that_cannot_read_mxnet_arrays_is_replaced(monkeypatch):
     monkeypatch.setenv("GRADLOG_KERNEL", "triton")
     with pytest.warns(GradlogWarning, match="triton kernel .* cannot read this device"):
-        assert mxnet_choice.choice_for(mx.cpu()).kernel() is mxnet_ops
+        assert kernels.chooser.choice_for(mx.cpu()).kernel() is mxnet_ops

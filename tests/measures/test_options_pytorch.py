@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradlog import GradLogger
-from gradlog.kernels import torch_dispatch
+from gradlog.kernels.future import Future
 from tests.support.events import assert_histogram, logged, steps
 from tests.support.models import loss_of, mlp, sgd, train, weights_of
 
@@ -133,7 +133,7 @@ def test_the_guard_records_the_first_bad_step_and_where_it_began(
     tmp_path, fault, origin, every, deferred, notices, monkeypatch
 ):
     if deferred:  # as on a GPU, where only the writer thread learns the answer
-        monkeypatch.setattr(torch_dispatch, "known_finite", lambda tensors: False)
+        monkeypatch.setattr(Future, "done", lambda future: False)
     net = mlp()
     optimizer = sgd(net)
     with GradLogger(tmp_path, every=every, guard=True).attach(net):

@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gradlog.format.sketch import bin_edges, merge
-from tests.support.oracle import HARD_VALUES, assert_sketch, random_values
+from gradlog.format.sketch import bin_edges
+from tests.support.oracle import HARD_VALUES, assert_sketch, random_values, sketches_in, waited
 
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
 
 
 def check(kernel, arrays, bins=None):
-    sketches = kernel.sketch(arrays, bins)()
+    sketches = waited(kernel.sketch(arrays, bins))
     assert len(sketches) == len(arrays)
     for sketch, array in zip(sketches, arrays):
         assert_sketch(sketch, kernel.values(array), bins)
@@ -54,14 +54,14 @@ class KernelSuite:
         ids=["closer than rounding", "wider than float64", "subnormal"],
     )
     def test_bins_follow_the_written_edges_at_the_limits_of_float64(self, kernel, values):
-        (sketch,) = kernel.sketch([kernel.array(values, "float64")], 100)()
+        (sketch,) = waited(kernel.sketch([kernel.array(values, "float64")], 100))
         with np.errstate(over="ignore"):
             inner = bin_edges(min(values), max(values), 100)[1:-1]
         expected = np.bincount(np.searchsorted(inner, values, side="right"), minlength=100)
         np.testing.assert_array_equal(sketch.bins, expected)
 
     def test_constant_values_fill_the_last_bin(self, kernel):
-        (sketch,) = kernel.sketch([kernel.array([0.5, 0.5, np.inf], "float32")], 3)()
+        (sketch,) = waited(kernel.sketch([kernel.array([0.5, 0.5, np.inf], "float32")], 3))
         assert sketch.bins.tolist() == [0, 0, 2]
 
     def test_every_bucket_edge_and_its_neighbour_is_counted(self, kernel):
@@ -96,10 +96,10 @@ class KernelSuite:
             values = random_values(seed + 40)
             cuts = np.sort(np.random.default_rng(seed).integers(0, len(values) + 1, 3))
             parts = [kernel.array(part, "float32") for part in np.split(values, cuts)]
-            assert_sketch(merge(kernel.sketch(parts)()), values)
+            assert_sketch(sketches_in(kernel.sketch(parts).result().merged([0] * 4, 1))[0], values)
 
     def test_no_arrays_give_no_sketches(self, kernel):
-        assert kernel.sketch([])() == []
+        assert waited(kernel.sketch([])) == []
 
     def test_only_empty_arrays_give_empty_sketches(self, kernel):
         check(kernel, [kernel.array(np.zeros((0, 3)), "float32")], 4)
@@ -109,19 +109,19 @@ class KernelSuite:
         array = kernel.array(values, "float32")
         pending = kernel.sketch([array], 5)
         kernel.overwrite(array)
-        assert_sketch(pending()[0], values, 5)
+        assert_sketch(waited(pending)[0], values, 5)
 
     def test_a_pending_sketch_does_not_keep_its_array_alive(self, kernel):
         array = kernel.array([1, 2, 3], "float32")
         references = sys.getrefcount(array)
         pending = kernel.sketch([array], 2)
         assert sys.getrefcount(array) == references
-        assert_sketch(pending()[0], [1, 2, 3], 2)
+        assert_sketch(waited(pending)[0], [1, 2, 3], 2)
 
     def test_pending_sketches_are_read_late_twice_and_on_other_threads(self, kernel):
         pendings = [kernel.sketch([kernel.array([i, -1], "float32")]) for i in range(6)]
         with ThreadPoolExecutor(2) as pool:
-            results = list(pool.map(lambda pending: pending(), pendings * 2))
+            results = list(pool.map(waited, pendings * 2))
         check(kernel, [kernel.array([9, 9], "float32")])
         for i, (sketch,) in enumerate(results):
             assert_sketch(sketch, [i % 6, -1])

@@ -4,36 +4,44 @@ import time
 
 import numpy as np
 
-from gradlog.format.record import GRADIENT, Entry, Record, Skip
-from gradlog.format.sketch import Sketch
+from gradlog.format.record import GRADIENT, Entry, Layout, Record, Skip
+from gradlog.format.table import Table
 from gradlog.writers.sinks import open_sink
 from gradlog.writers.summaries import encode
 from tests.support.oracle import bucket_numbers
 
 
 def sketch_of(values):
+    """A table of one row."""
     values = np.asarray(values, np.float64).ravel()
     finite = values[np.isfinite(values)]
     buckets, counts = np.unique(bucket_numbers(finite[finite != 0]), return_counts=True)
     tallies = [int(mask.sum()) for mask in (values == 0, np.isnan(values), np.isinf(values))]
     extremes = finite.min(initial=np.inf), finite.max(initial=-np.inf)
     sums = finite.sum(), np.square(finite).sum()
-    return Sketch(buckets, counts, values.size, *tallies, *map(float, extremes + sums))
+    rows = np.array([[values.size, *tallies]]), np.array([extremes + sums])
+    return Table.from_occupied(*rows, np.array([len(buckets)]), buckets, counts)
 
 
 def entries(tensors, kind=GRADIENT, dtype="float32"):
-    """Entries from a dict of names to values or skips."""
+    """Pairs of an entry and its sketch, from a dict of names to values or skips."""
     return [
-        Entry(kind, name, values)
+        (Entry(kind, name, skip=values), None)
         if isinstance(values, Skip)
-        else Entry(kind, name, sketch_of(values), np.shape(values), dtype)
+        else (Entry(kind, name, np.shape(values), dtype), sketch_of(values))
         for name, values in tensors.items()
     ]
 
 
-def event(step, tensors, wall_time=None, **notes):
+def record(step, tensors, wall_time=None, **notes):
     listed = entries(tensors) if isinstance(tensors, dict) else tensors
-    return encode(Record(step, wall_time or time.time(), listed, **notes))
+    layout = Layout([entry for entry, _ in listed])
+    table = Table.concatenate(sketch for _, sketch in listed if sketch is not None)
+    return Record(step, wall_time or time.time(), layout, table, **notes)
+
+
+def event(step, tensors, wall_time=None, **notes):
+    return encode(record(step, tensors, wall_time, **notes))
 
 
 def write(directory, steps, **notes):

@@ -1,5 +1,7 @@
 """What a sketch must hold, worked out with NumPy arithmetic and none of gradlog's code."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,28 @@ def bucket_numbers(values):
     normal = (exponents + 126) * 8 + np.floor(fractions * 16 - 8)
     outward = np.where(magnitudes < 2.0**-126, np.floor(magnitudes * 2.0**129), normal)
     return np.where(values > 0, 2048 + outward, 2047 - outward).astype(np.int64)
+
+
+def sketches_in(table):
+    """Each row of a table as an object of its own."""
+    columns = "count zeros nans infs finite min max sum sum_squares"
+    columns = {name: getattr(table, name).tolist() for name in columns.split()}
+    for name, items, lengths in [
+        ("buckets", table.buckets, table.occupied),
+        ("counts", table.bucket_counts, table.occupied),
+        ("bins", table.bin_counts, table.binned),
+    ]:
+        assert len(items) == lengths.sum()
+        columns[name] = np.split(items, np.cumsum(lengths))[:-1]
+    return [
+        SimpleNamespace(**dict(zip(columns, row))) for row in zip(*columns.values(), strict=True)
+    ]
+
+
+def waited(future):
+    """The sketches of a read in which no tensor failed."""
+    assert future.failures == {}
+    return sketches_in(future.result())
 
 
 def assert_sketch(sketch, values, bins=None):

@@ -6,19 +6,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradlog import GradLogger
-from gradlog.kernels import torch_choice, torch_dispatch, torch_pieces, torch_rows
+from gradlog.kernels.kernel import Parts
+from gradlog.kernels.pytorch import kernels
+from gradlog.kernels.tensors import pieces
+from gradlog.kernels.tensors import rows as device_rows
 from tests.support.events import assert_histogram, logged
 from tests.support.kernel_suite import DTYPES, KernelSuite, check
-from tests.support.oracle import assert_sketch
+from tests.support.oracle import assert_sketch, waited
 
 
 class TorchKernel:
-    sketch = staticmethod(torch_dispatch.sketch)
+    sketch = staticmethod(kernels.sketch)
 
     def __init__(self, name, device, monkeypatch):
         monkeypatch.setenv("GRADLOG_KERNEL", name)
         self.name, self.device = name, torch.device(device)
-        choice = torch_choice.choice_for(self.device)
+        choice = kernels.chooser.choice_for(self.device)
         assert choice.name == name, choice.reasons()
 
     def array(self, values, dtype):
@@ -97,7 +100,7 @@ class TorchKernelSuite(KernelSuite):
     @pytest.mark.parametrize("ballots", [False, True], ids=["new triton", "old triton"])
     def test_long_tensors_of_any_spread_are_counted(self, kernel, ballots, monkeypatch):
         if kernel.name == "triton":
-            monkeypatch.setattr("gradlog.kernels.torch_triton.BALLOTS", ballots)
+            monkeypatch.setattr("gradlog.kernels.triton.pytorch.BALLOTS", ballots)
         spreads = [
             [0.0, -0.0],
             [3, -1, 0, -0.0, 2.0**-30 * 0.8125],  # just under 32 octaves
@@ -116,14 +119,14 @@ class TorchKernelSuite(KernelSuite):
     @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
     def test_complex_values_count_as_magnitudes(self, kernel, dtype):
         tensor = torch.tensor([3 + 4j, -2j, 0, complex("nan")], dtype=dtype, device=kernel.device)
-        for sketch in kernel.sketch([tensor, tensor.conj()], 2)():
+        for sketch in waited(kernel.sketch([tensor, tensor.conj()], 2)):
             assert_sketch(sketch, [5, 2, 0, np.nan], 2)
 
     def test_other_dtypes_are_widened(self, kernel):
         dtypes = ["float8_e4m3fn", "float8_e5m2", "int64", "bool"]
         tensors = [kernel.array([0, 1, 3], dtype) for dtype in dtypes]
         expected = [[0, 1, 3]] * 3 + [[0, 1, 1]]
-        for sketch, values in zip(kernel.sketch(tensors, 2)(), expected, strict=True):
+        for sketch, values in zip(waited(kernel.sketch(tensors, 2)), expected, strict=True):
             assert_sketch(sketch, values, 2)
 
     @pytest.mark.filterwarnings("ignore:Sparse")
@@ -138,21 +141,23 @@ class TorchKernelSuite(KernelSuite):
     def test_a_sparse_tensor_is_never_made_dense(self, kernel):
         rows = torch.tensor([[5]], device=kernel.device)
         tensor = torch.sparse_coo_tensor(rows, kernel.array([[1, 2]], "float32"), (10**12, 2))
-        (sketch,) = kernel.sketch([tensor])()
+        (sketch,) = waited(kernel.sketch([tensor]))
         assert (sketch.count, sketch.zeros, sketch.sum) == (2 * 10**12, 2 * 10**12 - 2, 3)
 
     def test_pieces_batches_and_turns_add_up_to_the_whole(self, kernel, monkeypatch):
-        monkeypatch.setattr(torch_pieces, "MAX_VIEW", 3000)
-        monkeypatch.setattr(torch_pieces, "MAX_COPY", 1000)
-        monkeypatch.setattr(torch_pieces, "MAX_COPIED_BYTES", 6000)
-        monkeypatch.setattr(torch_rows, "MAX_BYTES", 40_000)
-        monkeypatch.setattr(torch_rows, "MAX_NARROW_COUNT", 5000)
+        monkeypatch.setattr(pieces, "MAX_VIEW", 3000)
+        monkeypatch.setattr(pieces, "MAX_COPY", 1000)
+        monkeypatch.setattr(pieces, "MAX_COPIED_BYTES", 6000)
+        monkeypatch.setattr(device_rows, "MAX_BYTES", 40_000)
+        monkeypatch.setattr(device_rows, "MAX_NARROW_COUNT", 5000)
         base = kernel.normal(90, 100)
         check(kernel, [base[0], base[1], base[2], base, base[:, ::2], base[3]], 9)
 
     def test_a_group_of_mixed_dtypes_makes_one_sketch(self, kernel):
         group = [kernel.array([], "float32"), *(kernel.normal(50, dtype=d) for d in DTYPES)]
-        (sketch,) = torch_choice.kernel_for(kernel.device).sketch([group], 8)()
+        (sketch,) = waited(
+            kernels.chooser.choice_for(kernel.device).kernel().sketch(Parts.of([group]), 8)
+        )
         assert_sketch(sketch, np.concatenate([kernel.values(each) for each in group]), 8)
 
     def test_random_state_and_autograd_are_left_alone(self, kernel):
@@ -168,11 +173,11 @@ class TorchKernelSuite(KernelSuite):
         request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
         torch.set_default_dtype(torch.bfloat16)
         torch.use_deterministic_algorithms(True)
-        torch_choice._choice.cache_clear()
+        kernels.chooser.forget()
         with torch.device("meta"), torch.autocast(kernel.device.type), torch.inference_mode():
-            sketches = kernel.sketch(tensors, 5)()
+            sketches = waited(kernel.sketch(tensors, 5))
             assert torch.is_autocast_enabled(kernel.device.type)
-        assert torch_choice.choice_for(kernel.device).name == kernel.name
+        assert kernels.chooser.choice_for(kernel.device).name == kernel.name
         for sketch, tensor in zip(sketches, tensors):
             assert_sketch(sketch, kernel.values(tensor), 5)
         check(kernel, tensors, 5)

@@ -9,7 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gradlog.format.sketch import SLOTS
-from gradlog.kernels import torch_triton, triton_programs
+from gradlog.kernels.triton import programs
+from gradlog.kernels.triton import pytorch as torch_triton
 
 
 def launches(tensors, capability, bins=0, count_type=torch.int32):
@@ -24,7 +25,7 @@ def launches(tensors, capability, bins=0, count_type=torch.int32):
     def compile_only(program, *arguments, warmup, **options):
         kernels.append(triton.JITFunction.run(program, *arguments, warmup=True, **options))
 
-    sketch, binning = triton_programs.sketch_spans, triton_programs.bin_spans
+    sketch, binning = programs.sketch_spans, programs.bin_spans
     counts = torch.zeros(len(tensors), SLOTS + bins, dtype=count_type)
     moments = torch.zeros(len(tensors), 4, dtype=torch.float64)
     with (

@@ -4,18 +4,18 @@ import os
 import threading
 import time
 
-from gradlog.format.record import Record
 from gradlog.notices import Notices
 from gradlog.writers import delivery as delivery_module
 from gradlog.writers.delivery import DEPTH, Delivery
 from gradlog.writers.summaries import encode
 from tests.support.events import steps
+from tests.support.logs import record
 
 
 def job(step, ready):
     def finish():
         assert ready.wait(60)
-        return encode(Record(step, time.time(), []))
+        return encode(record(step, [], time.time()))
 
     return finish
 

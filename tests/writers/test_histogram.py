@@ -1,34 +1,18 @@
 import numpy as np
 import pytest
 
-from gradlog.format.record import GRADIENT, Entry, Record
-from gradlog.format.sketch import Sketch
+from gradlog.format.record import GRADIENT, Entry
 from gradlog.writers.sinks import open_sink
-from gradlog.writers.summaries import encode
 from tests.support.events import assert_histogram, logged
-from tests.support.oracle import HARD_VALUES, bucket_numbers, random_values
+from tests.support.logs import event, sketch_of
+from tests.support.oracle import HARD_VALUES, random_values
 
 DRAWN = [0, 0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332, 1]
 
 
-def sketch_of(values):
-    finite = values[np.isfinite(values)].astype(np.float64)
-    return Sketch(
-        *np.unique(bucket_numbers(finite[finite != 0]), return_counts=True),
-        count=values.size,
-        zeros=int((values == 0).sum()),
-        nans=int(np.isnan(values).sum()),
-        infs=int(np.isinf(values).sum()),
-        min=finite.min(initial=np.inf),
-        max=finite.max(initial=-np.inf),
-        sum=finite.sum(),
-        sum_squares=np.square(finite).sum(),
-    )
-
-
 def written(directory, sketches):
-    entries = [Entry(GRADIENT, str(i), sketch) for i, sketch in enumerate(sketches)]
-    open_sink(directory).write(encode(Record(7, 1.0, entries)))
+    entries = [(Entry(GRADIENT, str(i)), sketch) for i, sketch in enumerate(sketches)]
+    open_sink(directory).write(event(7, entries, 1.0))
     (one,) = logged(directory)
     return one
 

@@ -10,7 +10,7 @@ from tensorboard.compat.tensorflow_stub.io import gfile
 from torch.utils.tensorboard import SummaryWriter
 
 from gradlog import GradLogger
-from gradlog.kernels import torch_dispatch
+from gradlog.kernels.pytorch import kernels
 from tests.support.events import events, steps
 from tests.support.models import loss_of, mlp, train
 from tests.support.processes import run_python
@@ -115,7 +115,7 @@ def test_an_error_inside_gradlog_costs_only_the_steps_it_hits(tmp_path, monkeypa
     net = mlp()
     with GradLogger(tmp_path).attach(net):
         with monkeypatch.context() as broken:
-            broken.setattr(torch_dispatch, "sketch", lambda *_: [][0])
+            broken.setattr(kernels, "sketch", lambda *_: [][0])
             train(net, 3)
         train(net, 2)
     assert steps(tmp_path) == [3, 4]

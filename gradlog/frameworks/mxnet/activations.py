@@ -16,7 +16,7 @@ from gradlog.capture.selection import LayerNames
 from gradlog.capture.source import Item
 from gradlog.format.record import ACTIVATION
 from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh, plain
-from gradlog.kernels.mxnet_arrays import dtype_name
+from gradlog.kernels.mxnet import kernels
 
 
 class ActivationWatcher:
@@ -55,7 +55,7 @@ class ActivationWatcher:
         if type(output) is dict:
             return {key: self._tapped(name, part) for key, part in output.items()}
         is_dense = isinstance(output, mx.nd.NDArray) and output.stype == "default"
-        if not is_dense or "float" not in dtype_name(output):
+        if not is_dense or "float" not in kernels.dtype_name(output):
             return output
         with mx.autograd.pause():
             zero = mx.nd.zeros_like(plain(output))

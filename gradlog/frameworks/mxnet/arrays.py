@@ -7,11 +7,9 @@ from typing import Any
 
 import mxnet as mx
 
-from gradlog.capture.source import Item, LoopError, Reading, Source, start_reading
+from gradlog.capture.source import Item, LoopError, Reading, Source, known_finite, start_reading
 from gradlog.format.record import Skip
-from gradlog.kernels import mxnet_dispatch
-from gradlog.kernels.mxnet_arrays import dtype_name
-from gradlog.kernels.mxnet_sums import Sum
+from gradlog.kernels.mxnet import Sum, kernels
 
 NDArray = Any
 
@@ -75,10 +73,10 @@ class ArraySource(Source):
 
     def read(self, items: Sequence[Item], bins: int | None = None) -> Reading:
         _arrays_when_ready(items)
-        return start_reading(items, bins, mxnet_dispatch.sketch, dtype_name)
+        return start_reading(items, bins, kernels.sketch, kernels.dtype_name)
 
     def known_finite(self, items: Sequence[Item]) -> bool:
-        return mxnet_dispatch.known_finite(_arrays_when_ready(items))
+        return known_finite(kernels, _arrays_when_ready(items))
 
     def on_host(self, parameter: Any) -> bool:
         weight = self.weight(parameter)

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from gradlog.capture.rows import Entry, Sketch
 from gradlog.capture.source import Item
-from gradlog.format.record import Entry, Skip, skip
-from gradlog.format.sketch import SLOTS, Floats, Sketch, from_tables
-from gradlog.kernels import torch_dispatch
-from gradlog.kernels.torch_choice import kernel_for
-from gradlog.kernels.torch_pieces import dtype_name
+from gradlog.format.record import Skip, skip
+from gradlog.format.sketch import SLOTS, Floats
+from gradlog.format.table import Table
+from gradlog.kernels.pytorch import kernels
 
 REPLICATED, SHARDED, PARTIAL = range(3)
 _SUM, _MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
@@ -72,30 +72,30 @@ def read_merged(items: Sequence[Item], shards: list[Any], bins: int | None) -> l
     present = [row for row, shard in enumerate(shards) if shard is not None]
     sums, extremes = np.zeros((len(items), SLOTS + 2)), np.full((len(items), 2), -np.inf)
     try:
-        for row, own in zip(present, torch_dispatch.sketch([shards[row] for row in present])()):
-            sums[row, :SLOTS], sums[row, SLOTS:] = own.table(), (own.sum, own.sum_squares)
-            extremes[row] = -own.min, own.max
+        counted, own = kernels.sketch([shards[row] for row in present]).result().dense()
+        sums[present], extremes[present] = np.hstack([counted, own[:, 2:]]), own[:, :2] * [-1, 1]
     except Exception as error:  # raised below, once the other ranks no longer wait for this one
         failure = error
     for axis, rows in sharded:
         sums[rows] = axis.reduce(sums[rows], _SUM)  # float64 counts exactly up to 2**53
         extremes[rows] = axis.reduce(extremes[rows], _MAX)
     moments = np.column_stack([extremes * [-1, 1], sums[:, SLOTS:]])
-    sketches = from_tables(sums[:, :SLOTS].astype(np.int64), moments)
+    table = Table.from_dense(sums[:, :SLOTS].astype(np.int64), moments)
 
     if bins is not None:
         counts = np.zeros((len(items), bins))
         try:
-            counts[present] = _count_bins([(shards[r], sketches[r]) for r in present], bins)
+            counts[present] = kernels.sketch_within(
+                [shards[r] for r in present], table.min[present], table.max[present], bins
+            )
         except Exception as error:
             failure = error
         for axis, rows in sharded:
             counts[rows] = axis.reduce(counts[rows], _SUM)
-        for sketch, binned in zip(sketches, counts.astype(np.int64)):
-            sketch.bins = binned if binned.sum() == sketch.finite else None
+        table = table.with_bins(counts)
     if failure is not None:
         raise failure
-    return [_entry(item, sketch) for item, sketch in zip(items, sketches)]
+    return [_entry(item, Sketch(table, row)) for row, item in enumerate(items)]
 
 
 def _axes(items: Sequence[Item]) -> list[_Axis]:
@@ -146,23 +146,6 @@ def _add_up(
         shards[row] = total
 
 
-def _count_bins(parts: list[tuple[Any, Sketch]], bins: int) -> Floats:
-    """Bins each shard over its whole tensor's range, by counting the two extremes along."""
-    counts = np.zeros((len(parts), bins))
-    ranged = [row for row, (_, whole) in enumerate(parts) if whole.min < whole.max]
-    groups = []
-    for shard, whole in (parts[row] for row in ranged):
-        dtype = torch.float64 if shard.dtype.itemsize >= 8 else torch.float32
-        extremes = torch.tensor([whole.min, whole.max], dtype=dtype, device=shard.device)
-        groups.append([shard, extremes])
-    if groups:
-        for row, sketch in zip(ranged, kernel_for(groups[0][0].device).sketch(groups, bins)()):
-            counts[row] = sketch.bins
-            counts[row, 0] -= 1
-            counts[row, -1] -= 1
-    return counts
-
-
 def _entry(item: Item, sketch: Sketch) -> Entry:
     shape = tuple(item.parameter.shape)
     outcome: Sketch | Skip = sketch
@@ -170,4 +153,4 @@ def _entry(item: Item, sketch: Sketch) -> Entry:
         outcome = item.value
     elif sketch.count != math.prod(shape):
         outcome = skip("unreadable", "some ranks have no values for their shard")
-    return Entry(item.kind, item.name, outcome, shape, dtype_name(item.parameter))
+    return Entry(item.kind, item.name, outcome, shape, kernels.dtype_name(item.parameter))

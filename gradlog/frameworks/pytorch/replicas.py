@@ -14,9 +14,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from gradlog.capture.rows import Entry, Sketch
 from gradlog.capture.source import Role
-from gradlog.format.record import GRADIENT, Entry
-from gradlog.format.sketch import Sketch
+from gradlog.format.record import GRADIENT
 
 PATIENCE_SECONDS = 5.0
 
@@ -46,7 +46,7 @@ class Election:
         for kind, name, outcome, _, _, shard in entries:
             if kind == GRADIENT and isinstance(outcome, Sketch) and not shard:
                 digest.update(repr((name, outcome.min, outcome.max)).encode())
-                digest.update(outcome.counts.tobytes())
+                digest.update(outcome.table.bucket_counts.tobytes())
         self._own["digest"] = digest.hexdigest()
         try:
             self._post()

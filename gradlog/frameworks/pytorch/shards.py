@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from gradlog.capture.source import Item, Reading, start_reading
+from gradlog.capture.source import Item, Reading, known_finite, start_reading
 from gradlog.format.record import Skip, skip
 from gradlog.frameworks.pytorch import collectives
-from gradlog.kernels import torch_dispatch
-from gradlog.kernels.torch_pieces import dtype_name
+from gradlog.kernels.pytorch import kernels
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -44,7 +43,7 @@ def _is_flat_fragment(parameter: Any) -> bool:
 
 
 def read_whole(items: Sequence[Item], bins: int | None) -> Reading:
-    return start_reading(items, bins, torch_dispatch.sketch, dtype_name)
+    return start_reading(items, bins, kernels.sketch, kernels.dtype_name)
 
 
 def read(
@@ -91,9 +90,7 @@ def read(
 def known_finite_everywhere(items: Sequence[Item]) -> bool:
     """The same answer on every rank of the mesh, since a bad step takes collectives to record."""
     tensors = [each for each in map(_local_or_none, items) if each is not None]
-    finite = torch_dispatch.known_finite(tensors) or not any(
-        sketch.nonfinite for sketch in torch_dispatch.sketch(tensors)()
-    )
+    finite = known_finite(kernels, tensors) or not any(kernels.sketch(tensors).result().nonfinite)
     return collectives.true_everywhere(finite, [item for item in items if _on_mesh(item)])
 
 

@@ -13,13 +13,14 @@ import torch
 from torch import nn
 
 from gradlog.capture.attachment import Attachment
-from gradlog.capture.source import Item, Reading, Role, Source
-from gradlog.format.record import Entry, Skip, skip
+from gradlog.capture.rows import Entry
+from gradlog.capture.source import Item, Reading, Role, Source, known_finite
+from gradlog.format.record import Skip, skip
 from gradlog.frameworks.pytorch import hooks, names, shards
 from gradlog.frameworks.pytorch.activations import ActivationWatcher
 from gradlog.frameworks.pytorch.loop import LoopWatcher, parameters_of
 from gradlog.frameworks.pytorch.replicas import Election, is_distributed, spans_all_ranks
-from gradlog.kernels import torch_dispatch
+from gradlog.kernels.pytorch import kernels
 
 _FROZEN, _NO_GRADIENT = skip("frozen"), skip("no_gradient")
 
@@ -97,7 +98,7 @@ class TorchSource(Source):
         if self.in_lockstep:
             return shards.known_finite_everywhere(items)
         tensors = [shards.local(item.value) for item in items if not isinstance(item.value, Skip)]
-        return torch_dispatch.known_finite(tensors)
+        return known_finite(kernels, tensors)
 
     def on_host(self, parameter: nn.Parameter) -> bool:
         return parameter.is_cpu

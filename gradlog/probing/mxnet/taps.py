@@ -11,13 +11,13 @@ from mxnet import autograd
 from mxnet.ndarray import NDArray
 from numpy.typing import NDArray as NumpyArray
 
-from gradlog.format.sketch import Sketch
-from gradlog.kernels import mxnet_dispatch
+from gradlog.kernels.mxnet import kernels
 from gradlog.probing.taps import NOT_DENSE, Taps
 
 
 class MXNetTaps(Taps):
     array_type = NDArray
+    kernels = kernels
 
     def __init__(self, layers: Any, context: mx.Context, weights: Iterable[Any]) -> None:
         """NumPy inputs are put on `context`, and floating-point ones take the weights' dtype."""
@@ -60,6 +60,3 @@ class MXNetTaps(Taps):
         gradients = autograd.grad(heads, reached, retain_graph=True) if reached else []
         found = dict(zip(map(id, reached), gradients))
         return [found.get(id(point)) for point in points]
-
-    def _sketch(self, gradients: Sequence[NDArray]) -> list[Sketch]:
-        return mxnet_dispatch.sketch(gradients)()

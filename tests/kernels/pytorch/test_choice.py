@@ -10,16 +10,28 @@ import pytest
 import torch
 
 from gradlog import doctor
-from gradlog.kernels import torch_choice, torch_dispatch, torch_numba, torch_ops
+from gradlog.kernels.cpu import pytorch as torch_numba
+from gradlog.kernels.operators import pytorch as torch_ops
+from gradlog.kernels.pytorch import TorchAdapter, kernels
 from gradlog.notices import GradlogWarning
-from tests.support.oracle import assert_sketch
+from tests.support.oracle import assert_sketch, waited
+
+
+def changed(moment, change):
+    def fault(table):
+        moments = table.moments.copy()
+        moments[:, moment] = change(moments[:, moment])
+        return replace(table, moments=moments)
+
+    return fault
+
 
 FAULTS = {
-    "counts": lambda sketch: replace(sketch, buckets=sketch.buckets + 1),
-    "range": lambda sketch: replace(sketch, max=np.nextafter(sketch.max, 0)),
-    "sum": lambda sketch: replace(sketch, sum=sketch.sum * 1.001),
-    "norm": lambda sketch: replace(sketch, sum_squares=min(sketch.sum_squares, 3e38)),
-    "bins": lambda sketch: replace(sketch, bins=sketch.bins[::-1]),
+    "counts": lambda table: replace(table, buckets=table.buckets + 1),
+    "range": changed(1, lambda high: np.nextafter(high, 0)),
+    "sum": changed(2, lambda total: total * 1.001),
+    "norm": changed(3, lambda squares: np.minimum(squares, 3e38)),
+    "bins": lambda table: table.with_bins(table.bins[:, ::-1]),
 }
 
 
@@ -27,22 +39,22 @@ FAULTS = {
 def unchosen(monkeypatch):
     monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
     monkeypatch.setattr(doctor, "SIZES", doctor.SIZES[:1])
-    torch_choice._choice.cache_clear()
+    kernels.chooser.forget()
     yield
-    torch_choice._choice.cache_clear()
+    kernels.chooser.forget()
 
 
 def spoil(monkeypatch, kernel, fault):
     sound = kernel.sketch
-    monkeypatch.setattr(kernel, "sketch", lambda *args: lambda: list(map(fault, sound(*args)())))
+    monkeypatch.setattr(kernel, "sketch", lambda *args: sound(*args).then(fault))
 
 
 def assert_falls_back(match):
     with pytest.warns(GradlogWarning, match=match) as caught:
         for _ in range(2):
-            assert_sketch(torch_dispatch.sketch([torch.tensor([1.0, -2])], 2)()[0], [1, -2], 2)
+            assert_sketch(waited(kernels.sketch([torch.tensor([1.0, -2])], 2))[0], [1, -2], 2)
     assert len(caught) == 1
-    assert torch_choice.kernel_for(torch.device("cpu")) is torch_ops
+    assert kernels.chooser.choice_for(torch.device("cpu")).kernel() is torch_ops
 
 
 @pytest.mark.parametrize("part", FAULTS)
@@ -54,7 +66,7 @@ def test_a_wrong_kernel_is_replaced_with_one_warning(part, monkeypatch):
 @pytest.mark.parametrize("name", ["numba", "triton"])
 def test_a_missing_kernel_is_replaced_with_one_warning(name, monkeypatch):
     monkeypatch.setenv("GRADLOG_KERNEL", name)
-    monkeypatch.setitem(sys.modules, f"gradlog.kernels.torch_{name}", None)
+    monkeypatch.setitem(sys.modules, TorchAdapter().modules[name], None)
     assert_falls_back(f"{name} kernel failed .*ModuleNotFoundError")
 
 
@@ -67,7 +79,7 @@ def test_with_no_sound_kernel_nothing_is_sketched(monkeypatch):
     for kernel in (torch_numba, torch_ops):
         spoil(monkeypatch, kernel, FAULTS["counts"])
     with pytest.raises(RuntimeError, match="no kernel works on cpu"):
-        torch_dispatch.sketch([torch.ones(2)])
+        kernels.sketch([torch.ones(2)])
 
 
 def test_numba_is_not_loaded_when_another_kernel_is_named():
@@ -77,11 +89,11 @@ net = torch.nn.Linear(2, 2)
 net(torch.ones(2)).sum().backward()
 with tempfile.TemporaryDirectory() as folder, gradlog.GradLogger(folder) as logger:
     logger.log(net)
-print([name for name in ("numba", "triton", "gradlog.kernels.torch_ops") if name in sys.modules])
+print(sys.modules.keys() & {"numba", "triton", "gradlog.kernels.operators.pytorch"})
 """
     env = {**os.environ, "GRADLOG_KERNEL": "ops"}
     loaded = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
-    assert "torch_ops" in loaded and "numba" not in loaded
+    assert "operators" in loaded and "numba" not in loaded
 
 
 def test_doctor_names_the_kernel_and_its_throughput(capsys):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 
-from gradlog.kernels import torch_triton
+from gradlog.kernels.triton import pytorch as torch_triton
 from tests.support.triton_compile import launches
 
 CARDS = pytest.mark.parametrize("capability", [80, 90])

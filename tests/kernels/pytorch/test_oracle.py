@@ -12,9 +12,12 @@ import numpy as np
 import pytest
 import torch
 
-from gradlog.kernels import numba_cpu, numba_loops, torch_dispatch, torch_ops
+from gradlog.kernels.cpu import loops, spans
+from gradlog.kernels.kernel import Parts
+from gradlog.kernels.operators import pytorch as torch_ops
+from gradlog.kernels.pytorch import kernels
 from tests.support.kernel_suite import DTYPES, check
-from tests.support.oracle import HARD_VALUES, assert_sketch
+from tests.support.oracle import HARD_VALUES, assert_sketch, waited
 from tests.support.torch_kernel_suite import Operators, TorchKernel, TorchKernelSuite
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -41,7 +44,7 @@ def test_the_triton_kernel_passes_the_suite_under_the_interpreter():
 @pytest.mark.parametrize("threads", [2, 3, 7])
 def test_numba_threads_share_tensors_without_losing_a_value(threads, monkeypatch):
     kernel = TorchKernel("numba", "cpu", monkeypatch)
-    monkeypatch.setattr(numba_cpu, "MIN_SHARE", 1)
+    monkeypatch.setattr(spans, "MIN_SHARE", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for sizes in [(4200,), (2100, 2100), (1, 5000, 0, 3, 1024, 7), (1, 1)]:
         tensors = [kernel.normal(size, dtype=DTYPES[i % 4]) for i, size in enumerate(sizes)]
@@ -51,24 +54,25 @@ def test_numba_threads_share_tensors_without_losing_a_value(threads, monkeypatch
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_numba_joins_blocks_that_take_different_paths(dtype, monkeypatch):
     kernel = TorchKernel("numba", "cpu", monkeypatch)
-    blocks = np.random.default_rng(0).standard_normal((6, numba_loops.BLOCK))
+    blocks = np.random.default_rng(0).standard_normal((6, loops.BLOCK))
     blocks[1], blocks[2, 7], blocks[4] = 0.3, np.nan, 0.0
     check(kernel, [kernel.array(blocks.ravel()[:-5], dtype)], 9)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_known_finite_finds_one_bad_value(dtype, monkeypatch):
+def test_the_norms_show_one_bad_value(dtype, monkeypatch):
     kernel = TorchKernel("numba", "cpu", monkeypatch)
-    good = [kernel.array([torch.finfo(getattr(torch, dtype)).max, 0] * 1500, dtype)]
-    assert torch_dispatch.known_finite(good)
+    good = [kernel.array([min(torch.finfo(getattr(torch, dtype)).max, 1e150), 0] * 1500, dtype)]
+    assert np.isfinite(kernels.norms(good).result()).all()
     for bad in (np.nan, -np.inf):
-        assert not torch_dispatch.known_finite([*good, kernel.array([1] * 2000 + [bad], dtype)])
+        assert not np.isfinite(
+            kernels.norms([*good, kernel.array([1] * 2000 + [bad], dtype)]).result()
+        ).all()
 
 
 def test_a_tensor_without_memory_is_refused_not_read(monkeypatch):
     kernel = TorchKernel("numba", "cpu", monkeypatch)
-    with pytest.raises(TypeError, match="no memory of its own"):
-        kernel.sketch([torch._efficientzerotensor(5)])
+    assert "no memory of its own" in kernel.sketch([torch._efficientzerotensor(5)]).failures[0]
 
 
 def test_the_operator_kernel_reads_no_value_back(monkeypatch):
@@ -84,8 +88,10 @@ def test_the_operator_kernel_reads_no_value_back(monkeypatch):
 def test_the_operator_kernel_needs_values_only_in_its_one_copy(monkeypatch):
     """Meta tensors have no values, so any reading of one raises."""
     copies = []
-    monkeypatch.setattr("gradlog.kernels.torch_rows.download", lambda raw, _: copies.append(raw))
-    torch_ops.sketch([(torch.empty(size, device="meta"),) for size in (1, 50, 600_000)], 1000)
+    monkeypatch.setattr("gradlog.kernels.tensors.rows.download", lambda raw, _: copies.append(raw))
+    torch_ops.sketch(
+        Parts.one_each([torch.empty(n, device="meta") for n in (1, 50, 600_000)]), 1000
+    )
     (copy,) = copies
     assert copy.nbytes <= 3 * 32_000
 
@@ -99,6 +105,6 @@ def test_the_operator_kernel_uses_no_float64_on_a_device_without_it(monkeypatch)
     with Operators() as seen:
         pending = kernel.sketch(tensors, 8)
     assert torch.float64 not in {getattr(result, "dtype", None) for _, _, result in seen.calls}
-    for sketch, tensor in zip(pending(), tensors):
+    for sketch, tensor in zip(waited(pending), tensors):
         assert_sketch(sketch, kernel.values(tensor))
         assert sketch.bins.sum() == sketch.finite

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gradlog.kernels.torch_transfer import Download, Pool
+from gradlog.kernels.tensors.transfer import Download, Pool
 
 
 class Event:
@@ -31,7 +31,8 @@ class CountingPool(Pool):
 
     def start(self, value, size=100, event=None):
         raw = torch.full((size,), value, dtype=torch.uint8)
-        return Download(raw, torch.Tensor.tolist, self, event or Event())
+        download = Download(raw, self, event or Event())
+        return lambda: download.result().tolist()
 
 
 @pytest.fixture

@@ -9,28 +9,29 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from gradlog.format.sketch import SLOTS, Sketch
-from gradlog.kernels import Pending
+from gradlog.format.sketch import SLOTS
+from gradlog.format.table import Table
+from gradlog.kernels.future import Future
+from gradlog.kernels.kernel import Group, Parts
 from gradlog.kernels.rows import MAX_NARROW_COUNT
-from gradlog.kernels.torch_pieces import Group
-from gradlog.kernels.torch_transfer import download
+from gradlog.kernels.tensors.transfer import download
 
 # About a thousand tensors. More than that take turns with the same device memory.
 MAX_BYTES = 16 << 20
 
 # Adds groups to zeroed counts and moments; the last argument is the number of bins, or 0.
 Fill = Callable[[Sequence[Group], torch.Tensor, torch.Tensor, int], None]
-Decode = Callable[[NDArray[Any], NDArray[Any]], list[Sketch]]
+Decode = Callable[[NDArray[Any], NDArray[Any]], Table]
 
 
 def reduce(
-    groups: Sequence[Group], bins: int, moment_type: torch.dtype, fill: Fill, decode: Decode
-) -> Pending:
+    parts: Parts, bins: int, moment_type: torch.dtype, fill: Fill, decode: Decode
+) -> Future[Table]:
     started = [
         _start(some, bins, count_type, moment_type, fill, decode)
-        for count_type, some in _turns(groups, bins)
+        for count_type, some in _turns(parts.groups(), bins)
     ]
-    return lambda: [sketch for pending in started for sketch in pending()]
+    return Future.gather(started).then(Table.concatenate)
 
 
 def _turns(groups: Sequence[Group], bins: int) -> Iterator[tuple[torch.dtype, list[Group]]]:
@@ -51,7 +52,7 @@ def _start(
     moment_type: torch.dtype,
     fill: Fill,
     decode: Decode,
-) -> Pending:
+) -> Future[Table]:
     rows = len(groups)
     border = rows * 4 * moment_type.itemsize
     size = border + rows * (SLOTS + bins) * count_type.itemsize

@@ -7,7 +7,6 @@ magnitude, so float32 neither overflows nor vanishes.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,28 +22,27 @@ from gradlog.format.sketch import (
     NAN_SLOT,
     SLOTS,
     ZERO_SLOT,
-    Sketch,
+    Floats,
 )
-from gradlog.kernels import Pending, torch_rows
+from gradlog.format.table import Table
+from gradlog.kernels.future import Future
+from gradlog.kernels.kernel import Group, Parts, norms_of
 from gradlog.kernels.rows import from_rows
-from gradlog.kernels.torch_pieces import Group, batches
+from gradlog.kernels.tensors import rows
+from gradlog.kernels.tensors.pieces import batches
+from gradlog.kernels.tensors.transfer import widest_float
 
 CHUNK = 1 << 19
 LANES = 32
 SCALES = 2.0**-100, 2.0**100  # their reciprocals are normal float32 values too
 
 
-def sketch(groups: Sequence[Group], bins: int | None) -> Pending:
-    return torch_rows.reduce(groups, bins or 0, widest_float(groups[0][0].device), _fill, _decode)
+def sketch(parts: Parts, bins: int | None) -> Future[Table]:
+    return rows.reduce(parts, bins or 0, widest_float(parts.arrays[0].device), _fill, _decode)
 
 
-@functools.cache
-def widest_float(device: torch.device) -> torch.dtype:
-    try:
-        torch.ones(1, dtype=torch.float64, device=device).add_(1)
-    except (RuntimeError, TypeError):
-        return torch.float32
-    return torch.float64
+def norms(parts: Parts) -> Future[Floats]:
+    return sketch(parts, None).then(norms_of)
 
 
 def _fill(groups: Sequence[Group], counts: torch.Tensor, moments: torch.Tensor, bins: int) -> None:
@@ -110,7 +108,7 @@ def _right_edges(low: torch.Tensor, high: torch.Tensor, bins: int) -> torch.Tens
     return steps * torch.where(width.isfinite(), width, high / divisor - low / divisor) + low
 
 
-def _decode(counts: NDArray[Any], scaled: NDArray[Any]) -> list[Sketch]:
+def _decode(counts: NDArray[Any], scaled: NDArray[Any]) -> Table:
     low, high, total, squares = scaled.astype(np.float64).T
     scale = np.maximum(-low, high).clip(*SCALES)
     with np.errstate(over="ignore", under="ignore"):

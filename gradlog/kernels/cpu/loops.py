@@ -273,25 +273,13 @@ def _settle(values: Array, places: Array, low: float, width: float, bins: int) -
 
 
 @_compiled()
-def spans_are_finite(spans: Array) -> bool:
-    """Whether no value is NaN or inf. Only reads exponents, so it runs at the speed of memory."""
+def sum_squares(spans: Array) -> Array:
+    totals = np.zeros(len(spans))
+    buffer, wide = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.float64)
     for row in range(len(spans)):
-        pointer, length, form = _pointer(spans[row, 0]), spans[row, 1], spans[row, 2]
-        if form == FLOAT32:
-            found = _has_full_exponent(carray(pointer, length, uint32), uint32(INFINITY))
-        elif form == FLOAT64:
-            found = _has_full_exponent(carray(pointer, length, uint64), uint64(0x7FF << 52))
-        else:
-            exponent = uint16(0x7C00 if form == FLOAT16 else 0x7F80)
-            found = _has_full_exponent(carray(pointer, length, uint16), exponent)
-        if found:
-            return False
-    return True
-
-
-@_compiled()
-def _has_full_exponent(words: Array, exponent: Any) -> Any:
-    found = False
-    for i in range(len(words)):
-        found |= words[i] & exponent == exponent
-    return found
+        address, length, form = spans[row, 0], spans[row, 1], spans[row, 2]
+        for start in range(0, length, BLOCK):
+            size = min(BLOCK, length - start)
+            for value in _as_float64(address + start * ITEM_BYTES[form], size, form, buffer, wide):
+                totals[row] += value * value
+    return totals

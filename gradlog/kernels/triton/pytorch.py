@@ -11,10 +11,15 @@ import torch
 import triton
 import triton.language as tl
 
-from gradlog.kernels import Pending, torch_rows, triton_programs
+from gradlog.format.sketch import Floats
+from gradlog.format.table import Table
+from gradlog.kernels.future import Future
+from gradlog.kernels.kernel import Group, Parts, norms_of
 from gradlog.kernels.rows import from_rows
-from gradlog.kernels.torch_pieces import Group, address_of, batches
-from gradlog.kernels.torch_transfer import selected, upload
+from gradlog.kernels.tensors import rows
+from gradlog.kernels.tensors.pieces import address_of, batches
+from gradlog.kernels.tensors.transfer import selected, upload
+from gradlog.kernels.triton import programs
 
 STORED = {
     torch.float32: tl.float32,
@@ -22,19 +27,19 @@ STORED = {
     torch.bfloat16: tl.int16,
     torch.float64: tl.float64,
 }
-INTERPRETED = not isinstance(triton_programs.sketch_spans, triton.JITFunction)
+INTERPRETED = not isinstance(programs.sketch_spans, triton.JITFunction)
 BALLOTS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
 
 # Spans are whole tiles: short ones if that is needed to fill a large card, else long ones.
 MIN_SPAN, MAX_SPAN, ENOUGH_PROGRAMS = 1 << 15, 1 << 18, 2048
 MAX_PIECES = 1 << 16
 
-SKETCH_OPTIONS = {"num_warps": triton_programs.WARPS, "enable_fp_fusion": True}
+SKETCH_OPTIONS = {"num_warps": programs.WARPS, "enable_fp_fusion": True}
 BIN_OPTIONS = {**SKETCH_OPTIONS, "enable_fp_fusion": False}
 
 
-def sketch(groups: Sequence[Group], bins: int | None) -> Pending:
-    device = groups[0][0].device
+def sketch(parts: Parts, bins: int | None) -> Future[Table]:
+    device = parts.arrays[0].device
     if (device.type == "cpu") != INTERPRETED:
         raise RuntimeError(
             "Triton reads CPU tensors if TRITON_INTERPRET=1 is set before it is imported, "
@@ -42,17 +47,21 @@ def sketch(groups: Sequence[Group], bins: int | None) -> Pending:
         )
     # Under the interpreter NumPy would report the overflows that the kernel expects.
     with selected(device), np.errstate(all="ignore"):
-        return torch_rows.reduce(groups, bins or 0, torch.float64, _fill, from_rows)
+        return rows.reduce(parts, bins or 0, torch.float64, _fill, from_rows)
+
+
+def norms(parts: Parts) -> Future[Floats]:
+    return sketch(parts, None).then(norms_of)
 
 
 def _fill(groups: Sequence[Group], counts: torch.Tensor, moments: torch.Tensor, bins: int) -> None:
     moments[:, 0].fill_(math.inf)
     moments[:, 1].fill_(-math.inf)
     results = counts, moments, bins
-    _launch(triton_programs.sketch_spans, groups, results, 1, SKETCH_OPTIONS)
+    _launch(programs.sketch_spans, groups, results, 1, SKETCH_OPTIONS)
     if bins:
-        windows = math.ceil(bins / triton_programs.WINDOW.value)
-        _launch(triton_programs.bin_spans, groups, results, windows, BIN_OPTIONS)
+        windows = math.ceil(bins / programs.WINDOW.value)
+        _launch(programs.bin_spans, groups, results, windows, BIN_OPTIONS)
 
 
 def _launch(
@@ -68,8 +77,8 @@ def _launch(
             by_dtype.setdefault(piece.dtype, []).extend(
                 (0, address_of(piece), piece.numel(), owner)
             )
-        for dtype, rows in by_dtype.items():
-            table = np.array(rows, np.int64).reshape(-1, 4)
+        for dtype, numbers in by_dtype.items():
+            table = np.array(numbers, np.int64).reshape(-1, 4)
             tiles = int(table[:, 2].sum()) // (ENOUGH_PROGRAMS * MIN_SPAN)
             span = min(MIN_SPAN * (tiles + 1), MAX_SPAN)
             ends = np.cumsum(-(-table[:, 2] // span))

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from mxnet import nd
 
-from gradlog.kernels.mxnet_arrays import Array, Group, size_of
+from gradlog.kernels.kernel import Array
+from gradlog.kernels.ndarrays.arrays import size_of
 
 PIECE = 1 << 20
 
@@ -19,6 +20,7 @@ class Sum:
         first = addends[0]
         self.addends = addends
         self.shape, self.dtype, self.context = first.shape, first.dtype, first.context
+        self.ctx = self.context
 
 
 class Adder:
@@ -29,17 +31,16 @@ class Adder:
             lambda context, dtype: [nd.empty(PIECE, context, dtype) for _ in range(2)]
         )
 
-    def pieces(self, group: Group) -> Iterator[tuple[Array, bool]]:
-        """A group's values as arrays, and for each whether the next one overwrites it."""
-        for array in group:
-            if isinstance(array, Sum):
-                yield from ((piece, True) for piece in self._add(array))
-            else:
-                yield array, False
+    def pieces(self, array: Array) -> Iterator[Array]:
+        """The values as non-empty arrays. Each piece of a `Sum` overwrites the one before."""
+        if isinstance(array, Sum):
+            yield from self._add(array)
+        elif size_of(array):
+            yield array
 
     def _add(self, whole: Sum) -> Iterator[Array]:
         size = size_of(whole)
-        flat = [addend.reshape(size) for addend in whole.addends]
+        flat = [addend.reshape(size) for addend in whole.addends] if size else []
         for start in range(0, size, PIECE):
             first, *others = (addend[start : start + PIECE] for addend in flat)
             total, fetched = (b[: len(first)] for b in self._buffers(whole.context, whole.dtype))

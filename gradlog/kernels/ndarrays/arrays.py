@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import mxnet as mx
 import numpy as np
 
-Array = Any  # an mx.nd.NDArray, one of its subclasses, or a mxnet_sums.Sum
-# Dense, non-empty arrays in one context that are to make a single sketch.
-Group = Sequence[Array]
+from gradlog.kernels.kernel import Array
 
 
 @contextlib.contextmanager
@@ -34,14 +31,7 @@ def dtype_name(array: Array) -> str:
     return str(dtype.names[0] if dtype.names else dtype.name)  # bfloat16 is a one-field record
 
 
-def stored(array: Array) -> Group:
-    """A non-empty array's stored values. One zero stands for all that a sparse one leaves out."""
-    if isinstance(array, mx.np.ndarray):
-        return (array.as_nd_ndarray(),)
-    if not isinstance(array, mx.nd.sparse.BaseSparseNDArray):
-        return (array,)
-    values = array.data
-    if size_of(values) == size_of(array):
-        return (values,)
-    zero = mx.nd.zeros(1, array.context, array.dtype)
-    return (values, zero) if size_of(values) else (zero,)
+def as_float64(array: Array, out: Array = None) -> Array:
+    if dtype_name(array) == "bfloat16":  # only this operator can read it
+        array = mx.nd.amp_cast(array, dtype="float32")
+    return mx.nd.cast(array, "float64", out=out)

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-# Tensors on one device that are to make a single sketch.
-Group = Sequence[torch.Tensor]
+from gradlog.kernels.kernel import Group
 
 READABLE = {
     torch.float32: "float32",
@@ -41,12 +40,10 @@ def batches(groups: Sequence[Group], max_pieces: int) -> Iterator[list[tuple[int
         yield batch
 
 
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def address_of(piece: torch.Tensor) -> int:
-    if address := piece.data_ptr():
+    address = piece.data_ptr()
+    # A view of a storage that has no memory gives its offset as its address.
+    if address > piece.storage_offset() * piece.itemsize:
         return address
     raise TypeError(f"this {type(piece).__name__} has no memory of its own to read")
 

@@ -8,15 +8,17 @@ bits, so buckets are worked out in float64, which holds each float32 with room t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import mxnet as mx
 from mxnet import nd
 
-from gradlog.format.sketch import FIRST_POSITIVE, SLOTS, ZERO_SLOT
-from gradlog.kernels import Pending
-from gradlog.kernels.mxnet_arrays import Array, Group, dtype_name, size_of
-from gradlog.kernels.mxnet_sums import Adder
+from gradlog.format.sketch import FIRST_POSITIVE, SLOTS, ZERO_SLOT, Floats
+from gradlog.format.table import Table
+from gradlog.kernels.future import Future
+from gradlog.kernels.kernel import Array, Group, Parts, norms_of
+from gradlog.kernels.ndarrays.arrays import as_float64, dtype_name, size_of
+from gradlog.kernels.ndarrays.sums import Adder
 from gradlog.kernels.rows import MAX_NARROW_COUNT, from_rows
 
 CHUNK = 1 << 18
@@ -27,19 +29,26 @@ IN_LAST_BUCKET = 3.4e38
 Chunker = Callable[[Group], Iterator[Array]]
 
 
-def sketch(groups: Sequence[Group], bins: int | None) -> Pending:
-    largest = max(sum(map(size_of, group)) for group in groups)
-    scratch = nd.empty(min(CHUNK, largest), groups[0][0].context, "float64")
+def sketch(parts: Parts, bins: int | None) -> Future[Table]:
+    largest = int(parts.total(size_of).max())
+    scratch = nd.empty(max(1, min(CHUNK, largest)), parts.arrays[0].context, "float64")
     count_type = "int32" if largest <= MAX_NARROW_COUNT else "int64"
     chunks_of = functools.partial(_chunks, scratch=scratch, adder=Adder())
-    rows = [_row(group, bins, chunks_of, count_type) for group in groups]
+    rows = [_row(group, bins, chunks_of, count_type) for group in parts.groups()]
     counts, moments = (nd.stack(*column).copyto(mx.cpu()) for column in zip(*rows))
-    return lambda: from_rows(counts.asnumpy(), moments.asnumpy())
+    return Future(lambda: from_rows(counts.asnumpy(), moments.asnumpy()))
+
+
+def norms(parts: Parts) -> Future[Floats]:
+    return sketch(parts, None).then(norms_of)
 
 
 def _row(
     group: Group, bins: int | None, chunks_of: Chunker, count_type: str
 ) -> tuple[Array, Array]:
+    if not any(map(size_of, group)):  # most operators refuse an empty array
+        context = group[0].context
+        return nd.zeros(SLOTS + (bins or 0), context, count_type), nd.zeros(4, context, "float64")
     counts, low, high, total, squares = _reduce(next(chunks := chunks_of(group)))
     for chunk in chunks:
         more = _reduce(chunk)
@@ -52,14 +61,12 @@ def _row(
 
 def _chunks(group: Group, scratch: Array, adder: Adder) -> Iterator[Array]:
     """Chunks as float64. Sharing one buffer stops the engine from widening them all at once."""
-    for array, _ in adder.pieces(group):
+    for array in (piece for whole in group for piece in adder.pieces(whole)):
         size = size_of(array)
         flat = array.reshape(size)
         for start in range(0, size, CHUNK):
             chunk = flat[start : start + CHUNK]
-            if dtype_name(array) == "bfloat16":
-                chunk = nd.amp_cast(chunk, dtype="float32")
-            yield nd.cast(chunk, "float64", out=scratch[: min(CHUNK, size - start)])
+            yield as_float64(chunk, out=scratch[: min(CHUNK, size - start)])
 
 
 def _reduce(values: Array) -> tuple[Array, Array, Array, Array, Array]:
@@ -90,7 +97,7 @@ def _bin_counts(group: Group, chunks_of: Chunker, low: Array, high: Array, bins:
     width = nd.where((width - width) == 0, width, high / bins - low / bins)
     # Arithmetic finds a float32's bin or the one before. Float64 values need a search, since
     # their edges may be closer together than rounding can tell.
-    search = dtype_name(group[0]) == "float64"
+    search = "float64" in map(dtype_name, group)
     steps = [1 << bit for bit in reversed(range(bins.bit_length()))] if search else [1]
     counts = 0
     for values in chunks_of(group):

@@ -6,22 +6,22 @@ import contextlib
 import ctypes
 import functools
 import sys
-import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from gradlog.format.sketch import Sketch
-from gradlog.kernels import Pending
+from gradlog.format.sketch import Floats
+from gradlog.kernels.future import Future
 
 # Devices with pinned memory, and events that another thread can wait for.
 STREAMED = ("cuda", "xpu")
 
 Event = Any  # torch.cuda.Event, or its like on another device
-Decode = Callable[[torch.Tensor], list[Sketch]]
+T = TypeVar("T")
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -31,6 +31,15 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return getattr(torch, device.type).device(device)  # type: ignore[no-any-return]
 
 
+@functools.cache
+def widest_float(device: torch.device) -> torch.dtype:
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).add_(1)
+    except (RuntimeError, TypeError):
+        return torch.float32
+    return torch.float64
+
+
 def upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type not in STREAMED:
         return host.to(device)
@@ -38,14 +47,22 @@ def upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
     return host.pin_memory().to(device, non_blocking=True)
 
 
-def download(raw: torch.Tensor, decode: Decode) -> Pending:
-    """Copies the bytes `raw` in stream order. `decode` must keep no view of its argument."""
+def download(raw: torch.Tensor, decode: Callable[[torch.Tensor], T]) -> Future[T]:
+    """Copies the bytes `raw` in stream order."""
     device = raw.device
     if device.type not in STREAMED:
-        host = raw.cpu()  # waits here, since MPS may not be used from the writer's thread
-        return functools.cache(lambda: decode(host))
+        # This waits here, since MPS may not be used from the writer's thread.
+        return Future.of(raw.cpu()).then(decode)
     with selected(device):
-        return Download(raw, decode, _pinned_pool(device), _new_event(device))
+        copy = Download(raw, _pinned_pool(device), _new_event(device))
+    return Future(copy.result, copy.done).then(decode)
+
+
+def download_floats(vector: torch.Tensor) -> Future[Floats]:
+    dtype = vector.dtype
+    return download(
+        vector.view(torch.uint8), lambda raw: raw.view(dtype).numpy().astype(np.float64)
+    )
 
 
 class Pool:
@@ -76,27 +93,30 @@ class Pool:
 
 
 class Download:
-    """A Pending whose buffer returns to the pool when it is first read, or dropped unread."""
+    """Bytes on their way to a buffer, which returns to the pool when they are read or dropped."""
 
-    def __init__(self, raw: torch.Tensor, decode: Decode, pool: Pool, written: Event) -> None:
+    def __init__(self, raw: torch.Tensor, pool: Pool, written: Event) -> None:
         buffer = pool.take(len(raw))
         self._host = buffer[: len(raw)].copy_(raw, non_blocking=True)
         written.record()
-        self._device, self._written, self._decode = raw.device, written, decode
+        self._device, self._written = raw.device, written
         self._release = weakref.finalize(self, pool.give_back, buffer, written)
         self._release.atexit = False
-        self._lock = threading.Lock()
-        self._sketches: list[Sketch] | None = None
+        self._copies: list[torch.Tensor] = []
 
-    def __call__(self) -> list[Sketch]:
-        with self._lock:
-            if self._sketches is None:
-                # Selecting the device keeps a new thread from opening a context on device 0.
-                with _beside_graph_capture(self._device), selected(self._device):
-                    self._written.synchronize()
-                self._sketches = self._decode(self._host)
-                self._release()
-            return self._sketches
+    def result(self) -> torch.Tensor:
+        """Needs no lock: the first copy is whole before anyone releases the buffer."""
+        if not self._copies:
+            # Selecting the device keeps a new thread from opening a context on device 0.
+            with _beside_graph_capture(self._device), selected(self._device):
+                self._written.synchronize()
+            self._copies.append(torch.from_numpy(self._host.numpy().copy()))
+            self._release()
+        return self._copies[0]
+
+    def done(self) -> bool:
+        with _beside_graph_capture(self._device), selected(self._device):
+            return bool(self._written.query())
 
 
 @functools.cache

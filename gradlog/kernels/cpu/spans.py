@@ -1,0 +1,100 @@
+"""The CPU kernel of both frameworks: shares spans of host memory among threads.
+
+A span is a row of (address, length, format, owner): contiguous values that count in row `owner`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from gradlog.format.sketch import SLOTS, Floats, Ints, bin_width
+from gradlog.format.table import Table
+from gradlog.kernels.cpu import loops
+from gradlog.kernels.cpu.threads import MAX_THREADS, in_threads
+
+# Below this many values a thread costs more than it saves.
+MIN_SHARE = 1 << 18
+# This keeps the counts of a share within 32 bits.
+MAX_SHARE = 1 << 30
+
+_ITEM_BYTES = np.array(loops.ITEM_BYTES)
+
+Result = TypeVar("Result")
+# Makes matrices of spans afresh. The memory of one stays valid until the next is asked for.
+Batches = Callable[[], Iterable[Ints]]
+
+
+def sketch(batches: Batches, rows: int, bins: int | None, threads: int) -> Table:
+    owners, tables = _read(_sketch_share, batches, threads)
+    table = Table.concatenate(tables).merged(owners, rows)
+    return table if bins is None else table.with_bins(_bins(batches, table, bins, threads))
+
+
+def norms(batches: Batches, rows: int, threads: int) -> Floats:
+    owners, squares = _read(loops.sum_squares, batches, threads)
+    return np.sqrt(np.bincount(owners, np.concatenate([*squares, []]), rows))
+
+
+def _sketch_share(share: Ints) -> Table:
+    most = int(np.minimum(share[:, 1], SLOTS).sum())
+    buckets, counts = np.empty(most, np.int64), np.empty(most, np.int64)
+    tallies, moments = np.empty((len(share), 5), np.int64), np.empty((len(share), 4))
+    used = loops.sketch_spans(share, buckets, counts, tallies, moments)
+    return Table.from_occupied(
+        tallies[:, [1, 4, 3, 2]],
+        moments,
+        np.diff(tallies[:, 0], prepend=0),
+        buckets[:used].copy(),
+        counts[:used].copy(),
+    )
+
+
+def _bins(batches: Batches, table: Table, bins: int, threads: int) -> Ints:
+    ranges = np.column_stack([table.min, bin_width(table.min, table.max, bins)])
+
+    def bin_share(share: Ints) -> Ints:
+        counts = np.empty((len(share), bins), np.int64)
+        loops.bin_spans(share, ranges[share[:, 3]], counts)
+        return counts
+
+    totals = np.zeros((len(table), bins), np.int64)
+    owners, counts = _read(bin_share, batches, threads)
+    if len(owners):
+        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+        totals[owners[firsts]] = np.add.reduceat(np.concatenate(counts), firsts)
+    return totals
+
+
+def _read(
+    work: Callable[[Ints], Result], batches: Batches, threads: int
+) -> tuple[Ints, list[Result]]:
+    """The owner of every span that was read, and the result of every share."""
+    owners: list[Ints] = [np.empty(0, np.int64)]
+    results: list[Result] = []
+    for batch in batches():
+        shares = _shares(batch, threads)
+        owners += (share[:, 3] for share in shares)
+        results += in_threads(work, shares, threads)
+    return np.concatenate(owners), results
+
+
+def _shares(spans: Ints, threads: int) -> list[Ints]:
+    """The spans in order, cut so that each share has as many values."""
+    ends = spans[:, 1].cumsum()
+    total = int(ends[-1])
+    count = max(min(threads, MAX_THREADS, total // MIN_SHARE), -(-total // MAX_SHARE))
+    if count <= 1:
+        return [spans]
+    shares = []
+    for start, end in pairwise(total * index // count for index in range(count + 1)):
+        first, last = ends.searchsorted(start, side="right"), ends.searchsorted(end)
+        share = spans[first : last + 1].copy()
+        before = start - (ends[first] - spans[first, 1])
+        share[0, :2] += before * _ITEM_BYTES[share[0, 2]], -before
+        share[-1, 1] -= ends[last] - end
+        shares.append(share)
+    return shares

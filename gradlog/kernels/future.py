@@ -1,0 +1,55 @@
+"""The result of a read that may still be running on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Future(Generic[T]):
+    """Takes no lock, so that a signal handler may ask while its own thread is asking.
+
+    Attributes:
+        failures: For each row that could not be read, a short reason. Such a row is empty.
+    """
+
+    def __init__(self, finish: Callable[[], T], done: Callable[[], bool] = lambda: False) -> None:
+        """`finish` waits for the result. Callers that overlap may each run it."""
+        self.failures: dict[int, str] = {}
+        self._work: tuple[Callable[[], T], Callable[[], bool]] | None = finish, done
+        self._results: list[T] = []
+
+    @staticmethod
+    def of(result: U) -> Future[U]:
+        """A future that is already done."""
+        future = Future(lambda: result)
+        future.result()
+        return future
+
+    @staticmethod
+    def gather(futures: Sequence[Future[U]]) -> Future[list[U]]:
+        return Future(
+            lambda: [future.result() for future in futures],
+            lambda: all(future.done() for future in futures),
+        )
+
+    def then(self, convert: Callable[[T], U]) -> Future[U]:
+        """The converted result, with the same failures. Whoever asks for it runs `convert`."""
+        future = Future(lambda: convert(self.result()), self.done)
+        future.failures = self.failures
+        return future
+
+    def result(self) -> T:
+        """Waits for the device. Any thread may call it, any number of times."""
+        if work := self._work:
+            self._results.append(work[0]())
+            self._work = None
+        return self._results[0]
+
+    def done(self) -> bool:
+        """Whether `result` needs no wait. False if that cannot be told without waiting."""
+        work = self._work
+        return work is None or work[1]()

@@ -1,0 +1,66 @@
+"""What a kernel is given, and what it offers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gradlog.format.sketch import Floats, Ints
+from gradlog.format.table import Table
+from gradlog.kernels.future import Future
+
+Array = Any  # a tensor or array of either framework
+# The dense arrays whose values make a single row.
+Group = Sequence[Array]
+
+
+class Parts(NamedTuple):
+    """Dense arrays on one device, and the row that each counts in. Every row has an array."""
+
+    arrays: Sequence[Array]
+    owners: Ints  # ascending
+    rows: int
+
+    @classmethod
+    def one_each(cls, arrays: Sequence[Array]) -> Parts:
+        return cls(arrays, np.arange(len(arrays)), len(arrays))
+
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> Parts:
+        owners = np.arange(len(groups)).repeat(list(map(len, groups)))
+        return cls([array for group in groups for array in group], owners, len(groups))
+
+    def groups(self) -> list[Group]:
+        bounds = self.owners.searchsorted(np.arange(self.rows + 1)).tolist()
+        return [self.arrays[start:end] for start, end in pairwise(bounds)]
+
+    def total(self, measure: Callable[[Array], int]) -> Ints:
+        """Each row's sum of `measure` over its arrays."""
+        totals = np.zeros(self.rows, np.int64)
+        np.add.at(totals, self.owners, integers(map(measure, self.arrays)))
+        return totals
+
+
+class Kernel(Protocol):
+    """A module that reads one framework's arrays.
+
+    The arrays may be overwritten as soon as a call returns, and the future must not refer to them.
+    A call raises if it cannot read one of them.
+    """
+
+    def sketch(self, parts: Parts, bins: int | None) -> Future[Table]: ...
+
+    def norms(self, parts: Parts) -> Future[Floats]:
+        """Each row's L2 norm: NaN if it holds NaN, or else inf if it holds inf."""
+
+
+def norms_of(table: Table) -> Floats:
+    """`Kernel.norms` for a kernel that has no quicker way than its sketch."""
+    return np.select([table.nans > 0, table.infs > 0], [np.nan, np.inf], table.norm)
+
+
+def integers(numbers: Iterable[int]) -> Ints:
+    return np.fromiter(numbers, np.int64)

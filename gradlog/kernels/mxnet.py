@@ -1,0 +1,84 @@
+"""`kernels`, which reads MXNet arrays and their sums over contexts.
+
+MXNet raises an operator's error once, to whoever waits first. A caller that must pass such an error
+on waits for the arrays itself, since here it would become the reason of a failure.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from gradlog.format.sketch import Floats
+from gradlog.kernels import selfcheck
+from gradlog.kernels.dispatch import Kernels
+from gradlog.kernels.future import Future
+from gradlog.kernels.kernel import Array, Group, Parts
+from gradlog.kernels.ndarrays.arrays import as_float64, dtype_name, size_of, undisturbed
+from gradlog.kernels.ndarrays.sums import Sum
+
+__all__ = ["Sum", "kernels"]
+
+
+class MXNetAdapter:
+    def __init__(self) -> None:
+        self.modules: Mapping[str, str] = {
+            "numba": "gradlog.kernels.cpu.mxnet",
+            "ops": "gradlog.kernels.operators.mxnet",
+        }
+
+    def suitable(self, device: mx.Context) -> Sequence[str]:
+        return ("numba", "ops") if _is_host(device) else ("ops",)
+
+    def undisturbed(self) -> AbstractContextManager[Any]:
+        return undisturbed()
+
+    def devices(self, tensors: Sequence[Array]) -> list[mx.Context]:
+        return [array.ctx for array in tensors]
+
+    def size(self, tensor: Array) -> int:
+        return size_of(tensor)
+
+    def dtype_name(self, tensor: Array) -> str:
+        return dtype_name(tensor)
+
+    def stored(self, tensors: Sequence[Array]) -> Parts:
+        if set(map(type, tensors)) <= {mx.nd.NDArray, Sum}:
+            return Parts.one_each(tensors)
+        return Parts.of([_stored(array) for array in tensors])
+
+    def values(self, scalars: Sequence[Array], device: mx.Context) -> Future[Floats]:
+        if any(size_of(scalar) != 1 for scalar in scalars):
+            raise ValueError("it does not have exactly one element")
+        wide = [as_float64(_stored(scalar)[0].reshape(1)) for scalar in scalars]
+        host = mx.nd.concat(*wide, dim=0).copyto(mx.cpu())
+        return Future.of(host.asnumpy()) if _is_host(device) else Future(host.asnumpy)
+
+    def array(self, values: Floats, device: mx.Context, dtype: str) -> Array:
+        return mx.nd.array(values, device, dtype)
+
+    def samples(self, kernel: str, device: mx.Context) -> list[selfcheck.Sample]:
+        inputs = selfcheck.hard_inputs()
+        return [selfcheck.Sample([mx.nd.array(x, device, np.float32) for x in inputs], inputs)]
+
+
+def _is_host(context: mx.Context) -> bool:
+    return bool(context.device_type.startswith("cpu"))
+
+
+def _stored(array: Array) -> Group:
+    if isinstance(array, mx.np.ndarray):
+        return (array.as_nd_ndarray(),)
+    if not isinstance(array, mx.nd.sparse.BaseSparseNDArray) or not size_of(array):
+        return (array,)
+    values = array.data
+    if size_of(values) == size_of(array):
+        return (values,)
+    return values, mx.nd.zeros(1, array.context, array.dtype)
+
+
+kernels = Kernels(MXNetAdapter())

@@ -1,0 +1,106 @@
+"""`kernels`, which reads PyTorch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradlog.format.sketch import Floats
+from gradlog.kernels import selfcheck
+from gradlog.kernels.dispatch import Kernels
+from gradlog.kernels.future import Future
+from gradlog.kernels.kernel import Group, Parts
+from gradlog.kernels.tensors.pieces import READABLE
+from gradlog.kernels.tensors.transfer import download_floats, selected, upload, widest_float
+
+# Best first. Triton reads CPU tensors under its interpreter.
+SUITABLE = {"cpu": ("numba", "triton", "ops"), "cuda": ("triton", "ops")}
+
+_CPU = torch.device("cpu")
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
+_DEVICE, _IS_CPU, _LAYOUT, _IS_NESTED = map(attrgetter, ["device", "is_cpu", "layout", "is_nested"])
+
+
+class TorchAdapter:
+    """Asks about a whole list with `map`, which is several times faster than a loop."""
+
+    def __init__(self) -> None:
+        self.modules: Mapping[str, str] = {
+            "numba": "gradlog.kernels.cpu.pytorch",
+            "triton": "gradlog.kernels.triton.pytorch",
+            "ops": "gradlog.kernels.operators.pytorch",
+        }
+
+    def suitable(self, device: torch.device) -> Sequence[str]:
+        return SUITABLE.get(device.type, ("ops",))
+
+    def undisturbed(self) -> AbstractContextManager[Any]:
+        return torch.set_grad_enabled(False)
+
+    def devices(self, tensors: Sequence[torch.Tensor]) -> list[torch.device]:
+        return [_CPU] * len(tensors) if all(map(_IS_CPU, tensors)) else [*map(_DEVICE, tensors)]
+
+    def size(self, tensor: torch.Tensor) -> int:
+        return tensor.numel()
+
+    def dtype_name(self, tensor: torch.Tensor) -> str:
+        return str(tensor.dtype).removeprefix("torch.")
+
+    def stored(self, tensors: Sequence[torch.Tensor]) -> Parts:
+        if (
+            _PLAIN_TYPES.issuperset(map(type, tensors))
+            and set(map(_LAYOUT, tensors)) == {torch.strided}
+            and not any(map(_IS_NESTED, tensors))
+            and not tensors[0].is_meta
+        ):
+            return Parts.one_each(tensors)
+        return Parts.of([_stored(tensor) for tensor in tensors])
+
+    def values(self, scalars: Sequence[torch.Tensor], device: torch.device) -> Future[Floats]:
+        if device == _CPU:
+            return Future.of(np.array([scalar.item() for scalar in scalars], np.float64))
+        dtype = widest_float(device)
+        return download_floats(torch.stack([scalar.reshape(()).to(dtype) for scalar in scalars]))
+
+    def array(self, values: Floats, device: torch.device, dtype: str) -> torch.Tensor:
+        with selected(device):
+            return upload(torch.from_numpy(values).to(getattr(torch, dtype)), device)
+
+    def samples(self, kernel: str, device: torch.device) -> list[selfcheck.Sample]:
+        samples = []
+        # Triton compiles a program for each dtype. Other devices may have float32 alone.
+        for dtype in READABLE if kernel == "triton" else [torch.float32]:
+            tensors = [torch.from_numpy(values).to(dtype) for values in selfcheck.hard_inputs()]
+            with selected(device):
+                # Dropping the first value makes the address unaligned.
+                arrays = [upload(tensor, device)[1:] for tensor in tensors]
+            samples.append(selfcheck.Sample(arrays, [t[1:].float().numpy() for t in tensors]))
+        return samples
+
+
+def _stored(tensor: torch.Tensor) -> Group:
+    if tensor.is_meta:
+        raise TypeError("it is on the meta device")
+    if tensor.is_nested:
+        raise TypeError("it is a nested tensor")
+    if _has_own_operators(type(tensor)):
+        raise TypeError(f"{type(tensor).__name__} does not expose its values")
+    if tensor.layout == torch.strided:
+        return (tensor,)
+    if tensor.is_mkldnn:
+        return (tensor.to_dense(),)
+    values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    return (values, values.new_zeros(1)) if values.numel() < tensor.numel() else (values,)
+
+
+def _has_own_operators(kind: type[torch.Tensor]) -> bool:
+    """True for subclasses, such as quantised ones, whose memory need not be their values."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+kernels = Kernels(TorchAdapter())
