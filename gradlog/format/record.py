@@ -180,7 +180,7 @@ def _octave_counts(table: Table) -> tuple[Ints, Ints, Ints]:
     if not len(table.buckets):
         return first, spans, np.empty(0, np.int64)
     if (table.divisor == 1.0).all():
-        octaves = _OCTAVES[table.buckets]
+        octaves = _OCTAVES.take(table.buckets)
     else:
         octaves = np.frexp(_MIDPOINTS[table.buckets] / table.divisor.repeat(sizes))[1] - 1
     occupied = sizes > 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,14 +27,19 @@ class Table:
     moments: Floats  # rows of (min, max, sum, sum_squares)
     divisor: Floats  # a loss scale: taken out of the moments, still in the bucket numbers
     occupied: Ints  # how many of `buckets` each row has
-    buckets: Ints  # those that hold finite, non-zero values, ascending within a row
+    buckets: NDArray[np.integer]  # those that hold finite, non-zero values, ascending within a row
     bucket_counts: Ints
     binned: Ints  # how many of `bin_counts` each row has
     bin_counts: Ints  # equal-width bins from min to max
 
     @classmethod
     def from_occupied(
-        cls, tallies: Ints, moments: Floats, occupied: Ints, buckets: Ints, bucket_counts: Ints
+        cls,
+        tallies: Ints,
+        moments: Floats,
+        occupied: Ints,
+        buckets: NDArray[np.integer],
+        bucket_counts: Ints,
     ) -> Table:
         divisor, binned = np.ones(len(tallies)), np.zeros(len(tallies), np.int64)
         return cls(tallies, moments, divisor, occupied, buckets, bucket_counts, binned, _NOTHING)
@@ -126,7 +131,18 @@ class Table:
         rows = np.asarray(rows, np.int64)
         if _is_every_row(rows, len(self)):
             return self
-        buckets, bins = places_of(self.occupied, rows), places_of(self.binned, rows)
+        return self._select(rows, places_of(self.occupied, rows), places_of(self.binned, rows))
+
+    def split(self, size: int) -> Iterator[Table]:
+        """Views of `size` consecutive rows each; the last may have fewer."""
+        buckets = bins = slice(0, 0)
+        for start in range(0, len(self), size):
+            rows = slice(start, start + size)
+            buckets = slice(buckets.stop, buckets.stop + self.occupied[rows].sum())
+            bins = slice(bins.stop, bins.stop + self.binned[rows].sum())
+            yield self._select(rows, buckets, bins)
+
+    def _select(self, rows: Ints | slice, buckets: Ints | slice, bins: Ints | slice) -> Table:
         return Table(
             self.tallies[rows],
             self.moments[rows],

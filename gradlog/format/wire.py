@@ -11,10 +11,10 @@ import struct
 import google_crc32c
 
 from gradlog.format.record import PLUGIN_NAME, RECORD_TAG
-from gradlog.format.sketch import FLOAT32_MAX, Floats
+from gradlog.format.sketch import FLOAT32_MAX
 
-# HistogramProto fields 1 to 5, each a key byte and a double.
-_MOMENTS = struct.Struct("<BdBdBdBdBd")
+# The wire types, which are the low three bits of a field's key.
+VARINT, DOUBLE, BYTES, FLOAT = 0, 1, 2, 5
 _STRING_TYPE, _TENSOR_DATA_CLASS = 7, 2
 
 
@@ -26,7 +26,7 @@ def varint(number: int) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def _opening(field: int, length: int) -> bytes:
-    return varint(field << 3 | 2) + varint(length)
+    return varint(field << 3 | BYTES) + varint(length)
 
 
 def _bytes(field: int, content: bytes) -> bytes:
@@ -34,11 +34,15 @@ def _bytes(field: int, content: bytes) -> bytes:
 
 
 def _integer(field: int, number: int) -> bytes:
-    return varint(field << 3) + varint(number % 2**64)
+    return varint(field << 3 | VARINT) + varint(number % 2**64)
+
+
+def tag_field(tag: str) -> bytes:
+    return _bytes(1, tag.encode(errors="backslashreplace"))
 
 
 def _value(tag: str, content: bytes) -> bytes:
-    return _bytes(1, _bytes(1, tag.encode(errors="backslashreplace")) + content)
+    return _bytes(1, tag_field(tag) + content)
 
 
 def _in_float32(number: float) -> float:
@@ -49,16 +53,7 @@ def _in_float32(number: float) -> float:
 
 
 def scalar_value(tag: str, number: float) -> bytes:
-    return _value(tag, struct.pack("<Bf", 2 << 3 | 5, _in_float32(number)))
-
-
-def histogram_value(
-    tag: str, finite: int, own: list[float], limits: Floats, counts: Floats
-) -> bytes:
-    low, high = _in_float32(own[0]), _in_float32(own[1])
-    moments = _MOMENTS.pack(9, low, 17, high, 25, finite, 33, own[2], 41, own[3])
-    histogram = moments + _bytes(6, limits.tobytes()) + _bytes(7, counts.tobytes())
-    return _value(tag, _bytes(5, histogram))
+    return _value(tag, struct.pack("<Bf", 2 << 3 | FLOAT, _in_float32(number)))
 
 
 def record_value(packed: bytes) -> bytes:
@@ -77,7 +72,7 @@ def version_event(wall_time: float) -> bytes:
 
 def _event(wall_time: float, content: bytes) -> bytes:
     """An Event in TFRecord framing: length, checksum, bytes, checksum."""
-    event = struct.pack("<Bd", 1 << 3 | 1, wall_time) + content
+    event = struct.pack("<Bd", 1 << 3 | DOUBLE, wall_time) + content
     length = struct.pack("<Q", len(event))
     return b"".join([length, checksum(length), event, checksum(event)])
 

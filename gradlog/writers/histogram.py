@@ -1,8 +1,8 @@
-"""Cuts sketches into the buckets that stock TensorBoard draws, all tensors of a step at once."""
+"""Cuts sketches into the buckets that stock TensorBoard draws, many tensors at once."""
 
 from __future__ import annotations
 
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,57 +11,131 @@ from gradlog.format.sketch import (
     FLOAT32_MAX,
     FLOAT32_TINIEST,
     LOWER_EDGES,
+    SLOTS,
     UPPER_EDGES,
     Floats,
-    bin_edges,
+    Ints,
+    bin_width,
 )
-from gradlog.format.table import Table
+from gradlog.format.table import Table, places_of
 
 # The Distributions tab draws these, and the minimum and maximum.
 QUANTILES = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
 # Each kept bucket brings two edges, each even cut one: 2 * (7 + 1) + 44 + 1 stays within 64.
-EVEN_CUTS = np.arange(1, 45) / 45
+EVEN_CUTS = np.arange(1, 45, dtype=np.float32) / 45
 
-# Sketch buckets with a bucket for zero between the signs. Nudging the negative edges makes every
-# bucket hold its left edge and not its right.
+# A cell is a sketch bucket, or zero, which lies between the signs. Nudging the negative edges makes
+# every cell hold its left edge and not its right.
 _ZERO = FIRST_POSITIVE
 _LEFT = np.concatenate([np.nextafter(LOWER_EDGES[:_ZERO], 0), [0.0], LOWER_EDGES[_ZERO:]])
 _LEFT[_ZERO] = np.nextafter(-FLOAT32_TINIEST, 0)
 _RIGHT = np.append(_LEFT[1:], UPPER_EDGES[-1])
+_CELL_OF_BUCKET = np.delete(np.arange(SLOTS + 1, dtype=np.int32), _ZERO)
+_CELL_OF_TOP_BITS = np.concatenate([_CELL_OF_BUCKET[_ZERO:], _CELL_OF_BUCKET[:_ZERO][::-1]])
+# A key is a row and a cell in one integer, so that one sorted array serves every row.
+_CELL_BITS = 13
+_CELL_MASK = (1 << _CELL_BITS) - 1
+MAX_ROWS = 1 << (31 - _CELL_BITS)
 
 
-def limits_and_counts(table: Table) -> list[tuple[Floats, Floats]]:
-    """Each histogram's right edges and exact counts. Every row must hold a finite value."""
-    cuts = _cut(table) if len(table) else []
-    ends = table.binned.cumsum()
-    for row in np.flatnonzero((table.binned > 0) & (table.min < table.max)):
-        bins = table.bin_counts[ends[row] - table.binned[row] : ends[row]]
-        limits = bin_edges(table.min[row], table.max[row], len(bins))[1:]
-        cuts[row] = limits.clip(-FLOAT32_MAX, FLOAT32_MAX), bins.astype(np.float64)
-    return cuts
+class Histograms(NamedTuple):
+    """Right edges and exact counts, laid end to end."""
+
+    lengths: Ints
+    limits: Floats
+    counts: Floats
 
 
-def _cut(table: Table) -> list[tuple[Floats, Floats]]:
-    zeros, finite, divisors = table.zeros, table.finite, table.divisor
-    rows = np.arange(len(table)) << 13
-    buckets, counts = table.buckets, table.bucket_counts
-    keys = np.repeat(rows, table.occupied) + buckets + (buckets >= _ZERO)
-    zero_keys = rows[zeros > 0] + _ZERO
-    places = np.searchsorted(keys, zero_keys)
-    keys, counts = np.insert(keys, places, zero_keys), np.insert(counts, places, zeros[zeros > 0])
-    running = np.concatenate([[0], np.cumsum(counts)])
+def histograms(table: Table) -> Histograms:
+    """A histogram for each of at most MAX_ROWS rows. Every row must hold a finite value."""
+    binned = (table.binned > 0) & (table.min < table.max)
+    if not binned.any():
+        return _cut(table)
+    if binned.all():
+        return _equal_width(table)
+    even, cut = np.flatnonzero(binned), np.flatnonzero(~binned)
+    both = _equal_width(table.take(even)), _cut(table.take(cut))
+    lengths, limits, counts = map(np.concatenate, zip(*both))
+    order = np.concatenate([even, cut]).argsort()
+    places = places_of(lengths, order)
+    return Histograms(lengths[order], limits[places], counts[places])
 
-    starts = np.searchsorted(keys, rows)
-    lowest, highest = keys[starts] - rows, keys[np.append(starts[1:], len(keys)) - 1] - rows
-    ranks = running[starts, None] + (finite[:, None] * QUANTILES).astype(np.int64)
-    kept = keys[np.searchsorted(running, ranks, side="right") - 1] - rows[:, None]
-    kept = np.column_stack([kept, np.where(zeros > 0, _ZERO, highest)])
-    evenly = _LEFT[lowest, None] + (_RIGHT[highest] - _LEFT[lowest])[:, None] * EVEN_CUTS
-    lasts = np.column_stack([kept - 1, kept, np.searchsorted(_RIGHT, evenly), highest])
-    ends = (np.sort(lasts.clip(lowest[:, None], highest[:, None])) + rows[:, None]).ravel()
-    ends = ends[np.diff(ends, prepend=-1) > 0]
 
-    merged = np.diff(running[np.searchsorted(keys, ends, side="right")], prepend=0).astype(float)
-    limits = (_RIGHT[ends & 0x1FFF] / divisors[ends >> 13]).clip(-FLOAT32_MAX, FLOAT32_MAX)
-    bounds = np.append(np.searchsorted(ends, rows), len(ends)).tolist()
-    return [(limits[start:end], merged[start:end]) for start, end in pairwise(bounds)]
+def _equal_width(table: Table) -> Histograms:
+    """The limits are those of `bin_edges`."""
+    lengths = table.binned
+    ends = lengths.cumsum()
+    steps = np.arange(1, ends[-1] + 1) - (ends - lengths).repeat(lengths)
+    limits = steps * bin_width(table.min, table.max, lengths).repeat(lengths)
+    limits += table.min.repeat(lengths)
+    limits[ends - 1] = table.max
+    return Histograms(lengths, _in_float32(limits), table.bin_counts.astype(np.float64))
+
+
+def _cut(table: Table) -> Histograms:
+    rows = np.arange(len(table), dtype=np.int32) << _CELL_BITS
+    keys, counts = _occupied_cells(table, rows)
+    running = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=running[1:])
+
+    ends = _last_cells(table, rows, keys, running)
+    below = running[keys.searchsorted(ends, side="right")]
+    merged = below.copy()
+    merged[1:] -= below[:-1]
+    # Empty neighbours become one bucket. No row starts or ends with an empty one.
+    kept = merged != 0
+    kept[:-1] |= kept[1:]
+    ends, merged = ends[kept], merged[kept]
+
+    lengths = ends.searchsorted(rows + _CELL_MASK) - ends.searchsorted(rows)
+    limits = _RIGHT.take(ends & _CELL_MASK)
+    limits /= table.divisor.repeat(lengths)
+    return Histograms(lengths, _in_float32(limits), merged.astype(np.float64))
+
+
+def _occupied_cells(table: Table, rows: Ints) -> tuple[Ints, Ints]:
+    """The keys and counts of the cells that hold values, zero included."""
+    keys = rows.repeat(table.occupied)
+    keys += table.buckets
+    keys += table.buckets >= _ZERO
+    has_zeros = table.zeros > 0
+    zero_keys = rows[has_zeros] + _ZERO
+    if not len(zero_keys):
+        return keys, table.bucket_counts
+    is_bucket = np.ones(len(keys) + len(zero_keys), bool)
+    places = keys.searchsorted(zero_keys) + np.arange(len(zero_keys))
+    is_bucket[places] = False
+    all_keys, counts = np.empty(len(is_bucket), np.int32), np.empty(len(is_bucket), np.int64)
+    all_keys[is_bucket], all_keys[places] = keys, zero_keys
+    counts[is_bucket], counts[places] = table.bucket_counts, table.zeros[has_zeros]
+    return all_keys, counts
+
+
+def _last_cells(table: Table, rows: Ints, keys: Ints, running: Ints) -> Ints:
+    """The ascending keys of the cells at which a drawn bucket ends."""
+    has_zeros = table.zeros > 0
+    cells = table.occupied + has_zeros
+    stops = cells.cumsum()
+    lowest, highest = keys[stops - cells] - rows, keys[stops - 1] - rows
+
+    # The cell of each quantile is drawn by itself, and so is zero.
+    alone = np.empty((len(QUANTILES) + 1, len(rows)), np.int32)
+    ranks = running[stops - cells, None] + (table.finite[:, None] * QUANTILES).astype(np.int64)
+    alone[:-1] = keys[running.searchsorted(ranks, side="right") - 1].T - rows
+    alone[-1] = np.where(has_zeros, _ZERO, highest)
+
+    left, right = _LEFT[lowest].astype(np.float32), _RIGHT[highest].astype(np.float32)
+    evenly = EVEN_CUTS[::-1, None] * left + EVEN_CUTS[:, None] * right
+    even = _CELL_OF_TOP_BITS.take(evenly.view(np.uint32) >> 20)
+
+    lasts = np.concatenate([alone - 1, alone, even, highest[None]])
+    lasts = (np.minimum(np.maximum(lasts, lowest), highest) + rows).T.copy()
+    lasts.sort()
+    ends: Ints = lasts.ravel()
+    distinct = np.ones(len(ends), bool)
+    np.not_equal(ends[1:], ends[:-1], out=distinct[1:])
+    return ends.compress(distinct)
+
+
+def _in_float32(limits: Floats) -> Floats:
+    return limits.clip(-FLOAT32_MAX, FLOAT32_MAX, out=limits)

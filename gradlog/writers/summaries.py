@@ -3,48 +3,88 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from gradlog.format import wire
-from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Record, pack
-from gradlog.writers.histogram import limits_and_counts
+from gradlog.format import values, wire
+from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Layout, Record, pack
+from gradlog.format.sketch import Ints
+from gradlog.format.values import Tags
+from gradlog.writers.histogram import histograms
 
 HISTOGRAM_TAGS = {GRADIENT: "gradients", WEIGHT: "weights", ACTIVATION: "activation_gradients"}
+# The arrays for this many histograms stay in the cache.
+BATCH = 256
 
 
 def encode(record: Record, *, weight_histograms: bool = True) -> bytes:
     """The framed event. Weights may be in a record only as the base of the update ratio."""
-    # The record comes first, so that a reader finds it without walking the histograms.
-    values = [wire.record_value(pack(record))]
-    table, entries = record.table, record.layout.sketched
-    wanted = [e.kind != UPDATE and (weight_histograms or e.kind != WEIGHT) for e in entries]
-    rows = np.flatnonzero(np.array(wanted, bool) & (table.finite > 0))
-    drawn = table.take(rows)
-    for row, finite, moments, buckets in zip(
-        rows, drawn.finite.tolist(), drawn.moments.tolist(), limits_and_counts(drawn)
+    with np.errstate(all="ignore"):
+        # The record comes first, so that a reader finds it without walking the histograms.
+        summary = [
+            wire.record_value(pack(record)),
+            *_histograms(record, weight_histograms),
+            *_tensor_scalars(record),
+            *_model_scalars(record),
+        ]
+    return wire.summary_event(record.wall_time, record.step, summary)
+
+
+def _histograms(record: Record, weights: bool) -> Iterator[bytes]:
+    for table, (rows, tags) in zip(
+        record.table.split(BATCH), record.layout.derived(_drawn, weights)
     ):
-        tag = f"{HISTOGRAM_TAGS[entries[row].kind]}/{entries[row].name}"
-        values.append(wire.histogram_value(tag, finite, moments, *buckets))
-    values += (wire.scalar_value(tag, number) for tag, number in _scalars(record).items())
-    return wire.summary_event(record.wall_time, record.step, values)
+        shown = table.finite[rows] > 0
+        if shown.any():
+            drawn = table.take(rows[shown])
+            yield values.histograms(tags.where(shown), drawn, *histograms(drawn))
 
 
-def _scalars(record: Record) -> dict[str, float]:
-    table, gradients = record.table, record.layout.rows_of(GRADIENT)
-    rows = list(zip(record.layout.sketched, table.finite.tolist(), table.norm.tolist()))
-    scalars = {f"grad_norm/{e.name}": norm for e, n, norm in rows if n and e.kind == GRADIENT}
-    weight_norms = {e.name: norm for e, _, norm in rows if e.kind == WEIGHT}
-    for entry, finite, norm in rows:
-        if entry.kind == UPDATE and finite and weight_norms.get(entry.name):
-            scalars[f"update_ratio/{entry.name}"] = norm / weight_norms[entry.name]
+def _tensor_scalars(record: Record) -> Iterator[bytes]:
+    finite, norm = record.table.finite > 0, record.table.norm
+    rows, tags = record.layout.derived(_norms)
+    shown = finite[rows]
+    yield values.scalars(tags.where(shown), norm[rows[shown]])
+    updates, weights, tags = record.layout.derived(_ratios)
+    if len(updates):
+        shown = finite[updates] & (norm[weights] != 0)
+        yield values.scalars(tags.where(shown), (norm[updates] / norm[weights])[shown])
 
+
+def _model_scalars(record: Record) -> Iterator[bytes]:
+    table, rows = record.table, record.layout.rows_of(GRADIENT)
     scope = f"/{record.model}" if record.model else ""
     scope += f"/rank{record.rank}" if record.rank is not None else ""
-    if table.finite[gradients].any():
-        squares = sum(table.sum_squares[gradients].tolist())
-        scalars[f"gradlog/global_norm{scope}"] = math.sqrt(squares)
-    scalars[f"gradlog/nonfinite{scope}"] = int(table.nonfinite[gradients].sum())
+    if table.finite[rows].any():
+        norm = math.sqrt(table.sum_squares[rows].sum())
+        yield wire.scalar_value(f"gradlog/global_norm{scope}", norm)
+    yield wire.scalar_value(f"gradlog/nonfinite{scope}", int(table.nonfinite[rows].sum()))
     if record.overflows:
-        scalars[f"gradlog/overflows{scope}"] = record.overflows
-    return scalars
+        yield wire.scalar_value(f"gradlog/overflows{scope}", record.overflows)
+
+
+def _drawn(layout: Layout, weights: bool) -> list[tuple[Ints, Tags]]:
+    """For each batch, which of its rows get a histogram, and their tags."""
+    kinds = HISTOGRAM_TAGS.keys() - (() if weights else {WEIGHT})
+    batches = []
+    for start in range(0, len(layout.sketched), BATCH):
+        entries = layout.sketched[start : start + BATCH]
+        tags = Tags.of(f"{HISTOGRAM_TAGS[e.kind]}/{e.name}" for e in entries if e.kind in kinds)
+        batches.append((np.flatnonzero([entry.kind in kinds for entry in entries]), tags))
+    return batches
+
+
+def _norms(layout: Layout) -> tuple[Ints, Tags]:
+    rows = layout.rows_of(GRADIENT)
+    return rows, Tags.of(f"grad_norm/{layout.sketched[row].name}" for row in rows.tolist())
+
+
+def _ratios(layout: Layout) -> tuple[Ints, Ints, Tags]:
+    """The rows of the updates whose weights are in the layout, those weights' rows, and tags."""
+    names = [entry.name for entry in layout.sketched]
+    weight_rows = {names[row]: row for row in layout.rows_of(WEIGHT).tolist()}
+    updates = [row for row in layout.rows_of(UPDATE).tolist() if names[row] in weight_rows]
+    weights = [weight_rows[names[row]] for row in updates]
+    tags = Tags.of(f"update_ratio/{names[row]}" for row in updates)
+    return np.array(updates, np.int64), np.array(weights, np.int64), tags

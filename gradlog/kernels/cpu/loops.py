@@ -2,8 +2,12 @@
 # Numba's stubs describe its types and intrinsics as Python sees them, not as compiled code does.
 """The compiled loops of the CPU kernel. They read raw memory and hold no GIL.
 
-A span is a row (address, length, format). Each is read once, in blocks that stay in the L1 cache:
-a vectorised pass finds slots and moments, then a scalar pass counts the slots.
+A span is a row (address, length, format, owner). Each is read once, in blocks that stay in the L1
+cache. Vectorised passes find a block's extremes and sums. A scalar pass then counts each value under
+its key, the top 12 bits of its float32 form, and a span's keys become buckets only at its end.
+
+Helpers take pointers, since every call that passes an array counts references to it. The loops
+share one file because Numba's cache notices changes only in the file of the cached function.
 """
 
 from __future__ import annotations
@@ -14,30 +18,30 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import carray, float32, float64, int32, int64, types, uint16, uint32, uint64
+from numba import float32, float64, int16, int32, int64, types, uint16, uint32
 from numba.extending import intrinsic
 
-from gradlog.format.sketch import (
-    FIRST_POSITIVE,
-    FLOAT32_MAX,
-    INF_SLOT,
-    NAN_SLOT,
-    SLOTS,
-    ZERO_SLOT,
-)
+from gradlog.format.sketch import FLOAT32_MAX, SLOTS
 
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)
 FORMATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "float64": FLOAT64}
 ITEM_BYTES = (4, 2, 2, 8)
 
-BLOCK = 4096
+BLOCK = 2048
 # Neighbours count into different tables, so equal values do not wait on each other's store.
 LANES = 4
 # Tables exactly 16 kB apart would share cache sets.
 STRIDE = SLOTS + 48
-MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
+
+SIGN, MAGNITUDE, INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
+KEY_SHIFT = 20
+NEGATIVE, FIRST_NONFINITE = SIGN >> KEY_SHIFT, INFINITY >> KEY_SHIFT
+# The bits of 2**-60 and 2**57. Between them, float32 holds a block's squares and their sum.
+LEAST_ORDINARY, MOST_ORDINARY = (127 - 60) << 23, (127 + 57) << 23
+REORDERED = {"reassoc", "contract"}
 
 Array = Any  # a Numba array
+Pointer = Any
 
 
 def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -52,11 +56,11 @@ def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 @intrinsic
-def _pointer(_: Any, address: Any) -> Any:
+def _pointer(_: Any, address: Any, kind: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-    return types.voidptr(int64), generate
+    return types.CPointer(kind.instance_type)(int64, kind), generate
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -91,18 +95,12 @@ def _ordered(bits: Any) -> Any:
     return int32(bits ^ ((bits >> 31) & MAGNITUDE))
 
 
-@_compiled(inline="always")
-def _slot(bits: Any) -> Any:
-    bucket = int32((_ordered(bits) >> 20) + FIRST_POSITIVE)
-    return uint16(bucket if int32(bits & MAGNITUDE) else int32(ZERO_SLOT))
-
-
 @_compiled()
-def _as_float32(address: int, length: int, form: int, buffer: Array) -> Array:
+def _as_float32(address: int, length: int, form: int, buffer: Pointer) -> Pointer:
     """The bits of a block of float32 or half values, widened into `buffer` if they are halves."""
     if form == FLOAT32:
-        return carray(_pointer(address), length, int32)
-    halves = carray(_pointer(address), length, uint16)
+        return _pointer(address, int32)
+    halves = _pointer(address, uint16)
     if form == BFLOAT16:
         for i in range(length):
             buffer[i] = int32(halves[i]) << 16
@@ -114,122 +112,304 @@ def _as_float32(address: int, length: int, form: int, buffer: Array) -> Array:
             bits = subnormal if magnitude < 0x400 else bits
             bits = int32(bits | INFINITY) if magnitude >= 0x7C00 else bits
             buffer[i] = bits | (int32(halves[i] & 0x8000) << 16)
-    return buffer[:length]
+    return buffer
 
 
 @_compiled()
-def _as_float64(address: int, length: int, form: int, buffer: Array, wide: Array) -> Array:
+def _as_float64(address: int, length: int, form: int, buffer: Pointer, wide: Pointer) -> Pointer:
     if form == FLOAT64:
-        return carray(_pointer(address), length, float64)
+        return _pointer(address, float64)
     bits = _as_float32(address, length, form, buffer)
     for i in range(length):
         wide[i] = _value_of(bits[i])
-    return wide[:length]
-
-
-@_compiled(fastmath={"reassoc", "contract"})
-def _scan_finite(bits: Array, slots: Array, moments: Array) -> bool:
-    """The fast pass. Returns False, with `moments` untouched, if a value is not finite."""
-    low, high = int32(MAGNITUDE), int32(-MAGNITUDE)
-    total = squares = 0.0
-    for i in range(len(bits)):
-        low, high = min(low, _ordered(bits[i])), max(high, _ordered(bits[i]))
-        slots[i] = _slot(bits[i])
-        value = float64(_value_of(bits[i]))
-        total += value
-        squares += value * value
-    if high >= INFINITY or low < -INFINITY:
-        return False
-    moments[0] = min(moments[0], _value_of(_ordered(low)))
-    moments[1] = max(moments[1], _value_of(_ordered(high)))
-    moments[2] += total
-    moments[3] += squares
-    return True
+    return wide
 
 
 @_compiled()
-def _scan_any(values: Array, slots: Array, moments: Array) -> None:
-    """The general pass, for float64 and for blocks that hold NaN or inf."""
-    low, high, total, squares = moments[0], moments[1], 0.0, 0.0
-    for i in range(len(values)):
-        value = values[i]
-        if not np.isfinite(value):
-            slots[i] = NAN_SLOT if np.isnan(value) else INF_SLOT
-            continue
-        # Setting the last bit keeps a value too small for float32 from counting as zero.
-        narrow = _bits_of(float32(min(max(value, -FLOAT32_MAX), FLOAT32_MAX)))
-        slots[i] = _slot(int32(narrow | (value != 0)))
-        low, high = min(low, value), max(high, value)
-        total += value
-        squares += value * value
-    moments[0], moments[1] = low, high
-    moments[2] += total
-    moments[3] += squares
-
-
-@_compiled()
-def _count(slots: Array, length: int, tables: Array, upcoming: int, item_bytes: int) -> None:
-    """Counts one block while the next, at `upcoming`, is fetched from memory."""
-    differing = uint16(0)
+def _narrow(values: Pointer, length: int, buffer: Pointer) -> Any:
+    """Fills `buffer` with the float32 bits that float64 values count as. Returns their moments."""
+    low, high, total, squares = np.inf, -np.inf, 0.0, 0.0
     for i in range(length):
-        differing = uint16(differing | (slots[i] ^ slots[0]))
-    if not differing:
-        tables[slots[0]] += length
-        return
-    for group in range(length // 16):
+        value = values[i]
+        if np.isfinite(value):
+            low, high = min(low, value), max(high, value)
+            total += value
+            squares += value * value
+            # Setting the last bit keeps a value too small for float32 from counting as zero.
+            buffer[i] = _bits_of(float32(min(max(value, -FLOAT32_MAX), FLOAT32_MAX))) | (value != 0)
+        else:
+            buffer[i] = _bits_of(float32(value))
+    return low, high, total, squares
+
+
+@_compiled()
+def _extremes(bits: Pointer, length: int) -> Any:
+    """The bits of the minimum, the maximum and the least magnitude that is not zero.
+
+    If all are zero, the last is above every magnitude.
+    """
+    signed_top, top, bottom, least = int32(-SIGN), uint32(0), uint32(-1), uint32(-1)
+    for i in range(length):
+        word = uint32(bits[i])
+        signed_top, top, bottom = max(signed_top, bits[i]), max(top, word), min(bottom, word)
+        # Doubling drops the sign, and taking 1 away makes zero the largest.
+        least = min(least, uint32(uint32(word + word) - uint32(1)))
+    low = int32(top if top >= SIGN else bottom)
+    high = signed_top if signed_top >= 0 else int32(bottom)
+    return low, high, (int64(least) + 1) >> 1
+
+
+@_compiled(fastmath=REORDERED)
+def _sums(bits: Pointer, length: int, kind: Any) -> Any:
+    """The sum and the sum of squares, worked out in floats of the given kind."""
+    total = squares = kind(0)
+    for i in range(length):
+        value = kind(_value_of(bits[i]))
+        total += value
+        squares += value * value
+    return float64(total), float64(squares)
+
+
+@_compiled(fastmath=REORDERED)
+def _finite_moments(bits: Pointer, length: int) -> Any:
+    low, high = _ordered(int32(INFINITY)), _ordered(int32(INFINITY - SIGN))
+    no_low, no_high = low, high
+    total = squares = 0.0
+    for i in range(length):
+        word = bits[i]
+        finite = int32(word & MAGNITUDE) < int32(INFINITY)
+        low = min(low, _ordered(word) if finite else no_low)
+        high = max(high, _ordered(word) if finite else no_high)
+        value = float64(_value_of(word if finite else int32(0)))
+        total += value
+        squares += value * value
+    return float64(_value_of(_ordered(low))), float64(_value_of(_ordered(high))), total, squares
+
+
+@_compiled()
+def _between(bits: Pointer, length: int, first: int, last: int) -> Any:
+    """How many positive and how many negative values have a magnitude from `first` to `last`."""
+    both = negative = int32(0)
+    for i in range(length):
+        inside = int32(uint32((bits[i] & MAGNITUDE) - first) <= uint32(last - first))
+        both, negative = int32(both + inside), int32(negative + (inside & (bits[i] >> 31)))
+    return int64(both - negative), int64(negative)
+
+
+@_compiled(inline="always")
+def _key(bits: Any) -> Any:
+    return int64(uint32(bits) >> KEY_SHIFT)
+
+
+@_compiled()
+def _count(bits: Pointer, length: int, tables: Pointer, upcoming: int, item_bytes: int) -> None:
+    """Counts one block while the next, at `upcoming`, is fetched from memory."""
+    for group in range(length >> 4):
         _prefetch(upcoming + group * 16 * item_bytes)
         for i in range(16):
-            slot = slots[uint64(group * 16 + i)]
-            tables[uint64(slot + (i % LANES) * STRIDE)] += uint32(1)
-    for i in range(length - length % 16, length):
-        tables[slots[i]] += uint32(1)
+            tables[_key(bits[group * 16 + i]) + (i % LANES) * STRIDE] += uint32(1)
+    for i in range(length & -16, length):
+        tables[_key(bits[i])] += uint32(1)
 
 
 @_compiled()
-def sketch_spans(
-    spans: Array, buckets: Array, counts: Array, tallies: Array, moments: Array
+def _fold(tables: Pointer, first: int, end: int) -> None:
+    """Moves the counts of some keys of either sign from all lanes into the first."""
+    for sign in (0, NEGATIVE):
+        for key in range(sign + first, sign + end):
+            for lane in range(1, LANES):
+                tables[key] += tables[key + lane * STRIDE]
+                tables[key + lane * STRIDE] = 0
+
+
+@_compiled()
+def _drain(tables: Pointer, first: int, end: int) -> int:
+    """Clears some keys of either sign, and returns how many values they had counted."""
+    _fold(tables, first, end)
+    total = 0
+    for key in range(first, end):
+        total += int64(tables[key]) + int64(tables[NEGATIVE + key])
+        tables[key] = tables[NEGATIVE + key] = 0
+    return total
+
+
+@_compiled()
+def _collect(
+    tables: Pointer, first: int, end: int, buckets: Pointer, counts: Pointer, used: int
 ) -> int:
-    """Fills the arguments of `sketch.from_occupied`. Returns how many buckets it wrote."""
-    tables = np.zeros(LANES * STRIDE, np.uint32)
-    slots = np.empty(BLOCK, np.uint16)
-    buffer, wide = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.float64)
-    used = 0
-    for row in range(len(spans)):
-        address, length, form = spans[row, 0], spans[row, 1], spans[row, 2]
-        item_bytes = ITEM_BYTES[form]
-        own = moments[row]
-        own[0], own[1], own[2], own[3] = np.inf, -np.inf, 0.0, 0.0
-        for start in range(0, length, BLOCK):
-            size, block = min(BLOCK, length - start), address + start * item_bytes
-            if form == FLOAT64 or not _scan_finite(
-                _as_float32(block, size, form, buffer), slots, own
-            ):
-                _scan_any(_as_float64(block, size, form, buffer, wide), slots, own)
-            _count(slots, size, tables, block + BLOCK * item_bytes, item_bytes)
-        whole = tables[:SLOTS]
-        for lane in range(1, LANES):
-            part = tables[lane * STRIDE : lane * STRIDE + SLOTS]
-            for slot in range(SLOTS):
-                whole[slot] += part[slot]
-        for slot in range(INF_SLOT):
-            if whole[slot]:
-                buckets[used], counts[used] = slot, whole[slot]
-                used += 1
-        tallies[row, 0], tallies[row, 1] = used, length
-        for slot in range(INF_SLOT, SLOTS):
-            tallies[row, 2 + slot - INF_SLOT] = whole[slot]
-        for slot in range(len(tables)):
-            tables[slot] = 0
+    """Clears some keys of either sign, and appends the occupied ones as ascending buckets.
+
+    Writing each key and keeping only the occupied ones needs no branch, but one spare place.
+    """
+    _fold(tables, first, end)
+    for key in range(end - 1, first - 1, -1):
+        count, tables[NEGATIVE + key] = tables[NEGATIVE + key], 0
+        buckets[used], counts[used] = NEGATIVE - 1 - key, count
+        used += count != 0
+    for key in range(first, end):
+        count, tables[key] = tables[key], 0
+        buckets[used], counts[used] = NEGATIVE + key, count
+        used += count != 0
     return used
 
 
 @_compiled()
-def bin_spans(spans: Array, ranges: Array, counts: Array) -> None:
+def whole_spans(facts: Array, owners: Array) -> Any:
+    """The spans of the tensors that are plain runs of memory, and the indices of the others.
+
+    `facts` has a column for each tensor: address, length, format or -1, offset in its storage,
+    whether it is contiguous, and whether its sign is yet to be flipped.
+    """
+    spans, others = np.empty((len(owners), 4), np.int64), np.empty(len(owners), np.int64)
+    found = 0
+    for index in range(len(owners)):
+        address, length, form, offset, contiguous, negated = facts[:, index]
+        # A view of a storage that has no memory gives its offset as its address.
+        if form >= 0 and contiguous and not negated and address > offset * ITEM_BYTES[form]:
+            spans[found] = address, length, form, owners[index]
+            found += 1
+        else:
+            others[index - found] = index
+    return spans[:found], others[: len(owners) - found]
+
+
+@_compiled()
+def sketch_spans(spans: Array) -> Any:
+    """The arguments of `Table.from_occupied`, with a row for each span."""
+    rows = len(spans)
+    tallies, moments = np.empty((rows, 4), np.int64), np.empty((rows, 4))
+    occupied = np.empty(rows, np.int64)
+    most = 1
+    for row in range(rows):
+        most += min(spans[row, 1], SLOTS)
+    buckets, counts = np.empty(most, np.int16), np.empty(most, np.uint32)
+    scratch = np.zeros(LANES * STRIDE + BLOCK, np.uint32)
+    used = _sketch_spans(spans, tallies, moments, occupied, buckets, counts, scratch)
+    return tallies, moments, occupied, buckets[:used].copy(), counts[:used].astype(np.int64)
+
+
+@_compiled()
+def _sketch_spans(
+    spans: Array,
+    tallies: Array,
+    moments: Array,
+    occupied: Array,
+    all_buckets: Array,
+    all_counts: Array,
+    scratch: Array,
+) -> int:
+    """Numba frees an array after its last use. As arguments, these outlive the pointers to them."""
+    buckets = _pointer(all_buckets.ctypes.data, int16)
+    counts = _pointer(all_counts.ctypes.data, uint32)
+    tables = _pointer(scratch.ctypes.data, uint32)
+    buffer = _pointer(scratch[LANES * STRIDE :].ctypes.data, int32)
+    used = 0
+    for row in range(len(spans)):
+        address, length, form = spans[row, 0], spans[row, 1], spans[row, 2]
+        item_bytes = ITEM_BYTES[form]
+        low, high, total, squares = np.inf, -np.inf, 0.0, 0.0
+        least, largest = MAGNITUDE, 0
+        infs = tiny_positive = tiny_negative = 0
+        for start in range(0, length, BLOCK):
+            size, block = min(BLOCK, length - start), address + start * item_bytes
+            if form == FLOAT64:
+                own, bits = _narrow(_pointer(block, float64), size, buffer), buffer
+            else:
+                bits = _as_float32(block, size, form, buffer)
+            low_bits, high_bits, own_least = _extremes(bits, size)
+            own_largest = max(low_bits & MAGNITUDE, high_bits & MAGNITUDE)
+            least, largest = min(least, own_least), max(largest, own_largest)
+            if form != FLOAT64:
+                own = _moments(bits, size, low_bits, high_bits, own_least, own_largest)
+            low, high = min(low, own[0]), max(high, own[1])
+            total, squares = total + own[2], squares + own[3]
+            # Infinities share their keys with NaN, and the tiniest subnormals with zero.
+            if own_largest >= INFINITY:
+                infs += sum(_between(bits, size, INFINITY, INFINITY))
+            if own_least < 1 << KEY_SHIFT:
+                positive, negative = _between(bits, size, 1, (1 << KEY_SHIFT) - 1)
+                tiny_positive, tiny_negative = tiny_positive + positive, tiny_negative + negative
+            if low_bits == high_bits or own_largest == 0:
+                tables[_key(low_bits)] += size
+            else:
+                _count(bits, size, tables, block + BLOCK * item_bytes, item_bytes)
+        nonfinite = _drain(tables, FIRST_NONFINITE, NEGATIVE) if largest >= INFINITY else 0
+        zeros = _drain(tables, 0, 1) - tiny_positive - tiny_negative
+        tables[0], tables[NEGATIVE] = tiny_positive, tiny_negative
+        # Only the keys between the least and the largest magnitude can have counted anything.
+        end = min((largest >> KEY_SHIFT) + 1, FIRST_NONFINITE)
+        before, used = used, _collect(tables, least >> KEY_SHIFT, end, buckets, counts, used)
+        occupied[row] = used - before
+        tallies[row, 0], tallies[row, 1] = length, zeros
+        tallies[row, 2], tallies[row, 3] = nonfinite - infs, infs
+        moments[row, 0], moments[row, 1], moments[row, 2], moments[row, 3] = (
+            low,
+            high,
+            total,
+            squares,
+        )
+    return used
+
+
+@_compiled(inline="always")
+def _moments(
+    bits: Pointer, length: int, low_bits: Any, high_bits: Any, least: int, largest: int
+) -> Any:
+    """A block's min, max, sum and sum of squares, by the quickest way that its extremes allow."""
+    if largest >= INFINITY:
+        return _finite_moments(bits, length)
+    low, high = float64(_value_of(low_bits)), float64(_value_of(high_bits))
+    if low == high:
+        return low, high, low * length, low * low * length
+    if least >= LEAST_ORDINARY and largest <= MOST_ORDINARY:
+        return (low, high) + _sums(bits, length, float32)
+    return (low, high) + _sums(bits, length, float64)
+
+
+@_compiled()
+def sum_squares(spans: Array) -> Array:
+    """Each span's sum of squares. NaN and inf carry through to it."""
+    totals = np.zeros(len(spans))
+    _sum_squares(spans, totals, np.empty(BLOCK, np.int32))
+    return totals
+
+
+@_compiled(fastmath=REORDERED)
+def _sum_squares(spans: Array, totals: Array, scratch: Array) -> None:
+    buffer = _pointer(scratch.ctypes.data, int32)
+    for row in range(len(spans)):
+        address, length, form = spans[row, 0], spans[row, 1], spans[row, 2]
+        for start in range(0, length, BLOCK):
+            size, block = min(BLOCK, length - start), address + start * ITEM_BYTES[form]
+            squares = 0.0
+            if form == FLOAT64:
+                values = _pointer(block, float64)
+                for i in range(size):
+                    squares += values[i] * values[i]
+            else:
+                bits = _as_float32(block, size, form, buffer)
+                for i in range(size):
+                    squares += float64(_value_of(bits[i])) * float64(_value_of(bits[i]))
+            totals[row] += squares
+
+
+@_compiled()
+def bin_spans(spans: Array, ranges: Array, bins: int) -> Array:
     """Counts each span into a row of equal-width bins, given as (low, width) in `ranges`."""
+    counts = np.empty((len(spans), bins), np.int64)
+    _bin_spans(spans, ranges, counts, np.empty((2, BLOCK), np.float64))
+    return counts
+
+
+@_compiled()
+def _bin_spans(spans: Array, ranges: Array, counts: Array, scratch: Array) -> None:
     bins = counts.shape[1]
     tables = np.zeros((4, bins + 1), np.uint32)
     places = np.empty(BLOCK, np.uint32)
-    buffer, wide = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.float64)
+    buffer, wide = (
+        _pointer(scratch[0].ctypes.data, int32),
+        _pointer(scratch[1].ctypes.data, float64),
+    )
     for row in range(len(spans)):
         address, length, form = spans[row, 0], spans[row, 1], spans[row, 2]
         low, width = ranges[row, 0], ranges[row, 1]
@@ -247,7 +427,7 @@ def bin_spans(spans: Array, ranges: Array, counts: Array) -> None:
                 place = place if place > 0.0 else 0.0
                 places[i] = int32(place if abs(value) < np.inf else bins)
             if form == FLOAT64:
-                _settle(values, places, low, width, bins)
+                _settle(values, places[:size], low, width, bins)
             for i in range(size):
                 tables[i & 3, places[i]] += uint32(1)
         for index in range(bins):
@@ -256,9 +436,9 @@ def bin_spans(spans: Array, ranges: Array, counts: Array) -> None:
 
 
 @_compiled()
-def _settle(values: Array, places: Array, low: float, width: float, bins: int) -> None:
+def _settle(values: Pointer, places: Array, low: float, width: float, bins: int) -> None:
     """Searches for the bin of each float64 that rounding or overflow has misplaced."""
-    for i in range(len(values)):
+    for i in range(len(places)):
         value, place = values[i], int64(places[i])
         if place == bins or place * width + low <= value < (place + 1) * width + low:
             continue
@@ -270,16 +450,3 @@ def _settle(values: Array, places: Array, low: float, width: float, bins: int) -
             else:
                 last = middle - 1
         places[i] = first
-
-
-@_compiled()
-def sum_squares(spans: Array) -> Array:
-    totals = np.zeros(len(spans))
-    buffer, wide = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.float64)
-    for row in range(len(spans)):
-        address, length, form = spans[row, 0], spans[row, 1], spans[row, 2]
-        for start in range(0, length, BLOCK):
-            size = min(BLOCK, length - start)
-            for value in _as_float64(address + start * ITEM_BYTES[form], size, form, buffer, wide):
-                totals[row] += value * value
-    return totals

@@ -6,12 +6,12 @@ A span is a row of (address, length, format, owner): contiguous values that coun
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TypeVar
 
 import numpy as np
 
-from gradlog.format.sketch import SLOTS, Floats, Ints, bin_width
+from gradlog.format.sketch import Floats, Ints, bin_width
 from gradlog.format.table import Table
 from gradlog.kernels.cpu import loops
 from gradlog.kernels.cpu.threads import MAX_THREADS, in_threads
@@ -40,32 +40,16 @@ def norms(batches: Batches, rows: int, threads: int) -> Floats:
 
 
 def _sketch_share(share: Ints) -> Table:
-    most = int(np.minimum(share[:, 1], SLOTS).sum())
-    buckets, counts = np.empty(most, np.int64), np.empty(most, np.int64)
-    tallies, moments = np.empty((len(share), 5), np.int64), np.empty((len(share), 4))
-    used = loops.sketch_spans(share, buckets, counts, tallies, moments)
-    return Table.from_occupied(
-        tallies[:, [1, 4, 3, 2]],
-        moments,
-        np.diff(tallies[:, 0], prepend=0),
-        buckets[:used].copy(),
-        counts[:used].copy(),
-    )
+    return Table.from_occupied(*loops.sketch_spans(share))
 
 
 def _bins(batches: Batches, table: Table, bins: int, threads: int) -> Ints:
     ranges = np.column_stack([table.min, bin_width(table.min, table.max, bins)])
 
-    def bin_share(share: Ints) -> Ints:
-        counts = np.empty((len(share), bins), np.int64)
-        loops.bin_spans(share, ranges[share[:, 3]], counts)
-        return counts
-
     totals = np.zeros((len(table), bins), np.int64)
-    owners, counts = _read(bin_share, batches, threads)
-    if len(owners):
-        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-        totals[owners[firsts]] = np.add.reduceat(np.concatenate(counts), firsts)
+    owners, counts = _read(lambda s: loops.bin_spans(s, ranges[s[:, 3]], bins), batches, threads)
+    for owner, row in zip(owners.tolist(), chain.from_iterable(counts)):
+        totals[owner] += row
     return totals
 
 
