@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlog.analysis.events import field
 from gradlog.format import wire
+from gradlog.format.wire import field
 from tests.support.logs import entries, event
 
 ACCUMULATOR = """

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.analysis.unpack import Layout, Listed, Unpacked
 from gradlog.format.record import Skip
 from gradlog.format.sketch import Floats, Ints
+from gradlog.format.unpack import Layout, Listed, Unpacked
 
 # These leave room for another record of the same step to hold the tensor.
 _YIELDING_SKIPS = {"not_updated", "filtered", "empty"}

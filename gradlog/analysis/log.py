@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from gradlog.analysis.events import EventFile, packed_record
+from gradlog.analysis.events import EventFile
 from gradlog.analysis.run import RunData
-from gradlog.analysis.unpack import Unreadable, unpack
+from gradlog.format.unpack import Unreadable, unpack
+from gradlog.format.wire import packed_record
 from gradlog.notices import listed
 
 if TYPE_CHECKING:

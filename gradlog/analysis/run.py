@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from gradlog.analysis.grid import Grid
-from gradlog.analysis.unpack import Notes, Unpacked
 from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
 from gradlog.format.sketch import Floats, Ints
+from gradlog.format.unpack import Notes, Unpacked
 from gradlog.notices import listed
 
 if TYPE_CHECKING:

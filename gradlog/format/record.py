@@ -176,7 +176,7 @@ def _octave_counts(table: Table) -> tuple[Ints, Ints, Ints]:
     Octave k counts magnitudes in [2**k, 2**(k + 1)).
     """
     sizes = table.occupied
-    first, spans = np.zeros_like(sizes), np.zeros_like(sizes)
+    first, spans = np.zeros((2, len(sizes)), np.int64)
     if not len(table.buckets):
         return first, spans, np.empty(0, np.int64)
     if (table.divisor == 1.0).all():

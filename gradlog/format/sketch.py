@@ -33,6 +33,11 @@ def _bucket_edges() -> tuple[Floats, Floats]:
 LOWER_EDGES, UPPER_EDGES = _bucket_edges()
 
 
+def in_float32(numbers: Floats) -> Floats:
+    """Clips to float32's range, in which TensorBoard keeps scalars and histogram edges."""
+    return np.minimum(np.maximum(numbers, -FLOAT32_MAX), FLOAT32_MAX)
+
+
 def bin_edges(low: float, high: float, bins: int) -> Floats:
     """Edges of `bins` equal-width bins. Each bin holds its left edge, and the last both edges."""
     edges: Floats = np.arange(bins + 1) * bin_width(low, high, bins) + low

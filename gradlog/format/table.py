@@ -135,6 +135,9 @@ class Table:
 
     def split(self, size: int) -> Iterator[Table]:
         """Views of `size` consecutive rows each; the last may have fewer."""
+        if len(self) <= size:
+            yield self
+            return
         buckets = bins = slice(0, 0)
         for start in range(0, len(self), size):
             rows = slice(start, start + size)

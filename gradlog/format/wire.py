@@ -1,4 +1,4 @@
-"""The few protobuf messages of an event file, as bytes.
+"""The few protobuf messages of an event file, to bytes and back.
 
 Written by hand because TensorBoard's and MXBoard's generated classes cannot share a process.
 """
@@ -7,15 +7,26 @@ from __future__ import annotations
 
 import functools
 import struct
+from typing import NamedTuple
 
-import google_crc32c
-
+from gradlog.format.framing import frame
 from gradlog.format.record import PLUGIN_NAME, RECORD_TAG
 from gradlog.format.sketch import FLOAT32_MAX
 
 # The wire types, which are the low three bits of a field's key.
 VARINT, DOUBLE, BYTES, FLOAT = 0, 1, 2, 5
 _STRING_TYPE, _TENSOR_DATA_CLASS = 7, 2
+_FIXED_WIDTHS = {DOUBLE: 8, FLOAT: 4}
+
+TAG_BYTES = RECORD_TAG.encode()
+# The record's tag is at most this far into its frame: header, time, step and three field openings.
+TAG_REACH = 64
+
+
+class PackedRecord(NamedTuple):
+    step: int
+    wall_time: float
+    content: memoryview
 
 
 def varint(number: int) -> bytes:
@@ -63,20 +74,55 @@ def record_value(packed: bytes) -> bytes:
 
 
 def summary_event(wall_time: float, step: int, values: list[bytes]) -> bytes:
-    return _event(wall_time, _integer(2, step) + _bytes(5, b"".join(values)))
+    return _event(wall_time, _integer(2, step), _opening(5, sum(map(len, values))), *values)
 
 
 def version_event(wall_time: float) -> bytes:
     return _event(wall_time, _bytes(3, b"brain.Event:2"))
 
 
-def _event(wall_time: float, content: bytes) -> bytes:
-    """An Event in TFRecord framing: length, checksum, bytes, checksum."""
-    event = struct.pack("<Bd", 1 << 3 | DOUBLE, wall_time) + content
-    length = struct.pack("<Q", len(event))
-    return b"".join([length, checksum(length), event, checksum(event)])
+def _event(wall_time: float, *fields: bytes) -> bytes:
+    return frame([struct.pack("<Bd", 1 << 3 | DOUBLE, wall_time), *fields])
 
 
-def checksum(content: bytes) -> bytes:
-    crc = google_crc32c.value(content)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+def packed_record(event: bytes) -> PackedRecord | None:
+    """The record that is an Event's first summary value, or None for any other event."""
+    if TAG_BYTES not in event[: TAG_REACH + len(TAG_BYTES)]:
+        return None
+    try:
+        message = memoryview(event)
+        value = field(field(message, 5), 1)
+        if field(value, 1) != TAG_BYTES:
+            return None
+        step = _read_varint(field(message, 2) or memoryview(b"\0"), 0)[0]
+        (wall_time,) = struct.unpack("<d", field(message, 1) or bytes(8))
+        signed_step = (step + 2**63) % 2**64 - 2**63
+        return PackedRecord(signed_step, wall_time, field(field(value, 8), 8))
+    except (IndexError, KeyError, struct.error):  # not a protobuf message
+        return None
+
+
+def field(message: memoryview, number: int) -> memoryview:
+    """The bytes of a protobuf field's first occurrence; none if it is absent."""
+    at = 0
+    while at < len(message):
+        key, start = _read_varint(message, at)
+        if key & 7 == VARINT:
+            at = _read_varint(message, start)[1]
+        elif key & 7 == BYTES:
+            length, start = _read_varint(message, start)
+            at = start + length
+        else:
+            at = start + _FIXED_WIDTHS[key & 7]
+        if key >> 3 == number:
+            return message[start:at]
+    return message[:0]
+
+
+def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
+    number = 0
+    for place in range(10):
+        number |= (message[at + place] & 0x7F) << 7 * place
+        if message[at + place] < 0x80:
+            break
+    return number, at + place + 1

@@ -62,5 +62,11 @@ def norms_of(table: Table) -> Floats:
     return np.select([table.nans > 0, table.infs > 0], [np.nan, np.inf], table.norm)
 
 
+def joined_norms(norms: Floats, owners: Ints, rows: int) -> Floats:
+    """The norm of each row, from the norms of its pieces."""
+    with np.errstate(all="ignore"):
+        return np.sqrt(np.bincount(owners, norms * norms, rows))
+
+
 def integers(numbers: Iterable[int]) -> Ints:
     return np.fromiter(numbers, np.int64)

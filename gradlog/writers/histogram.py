@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradlog.format.sketch import (
     FIRST_POSITIVE,
-    FLOAT32_MAX,
     FLOAT32_TINIEST,
     LOWER_EDGES,
     SLOTS,
@@ -16,6 +16,7 @@ from gradlog.format.sketch import (
     Floats,
     Ints,
     bin_width,
+    in_float32,
 )
 from gradlog.format.table import Table, places_of
 
@@ -33,9 +34,9 @@ _RIGHT = np.append(_LEFT[1:], UPPER_EDGES[-1])
 _CELL_OF_BUCKET = np.delete(np.arange(SLOTS + 1, dtype=np.int32), _ZERO)
 _CELL_OF_TOP_BITS = np.concatenate([_CELL_OF_BUCKET[_ZERO:], _CELL_OF_BUCKET[:_ZERO][::-1]])
 # A key is a row and a cell in one integer, so that one sorted array serves every row.
+_Keys = NDArray[np.int32]
 _CELL_BITS = 13
 _CELL_MASK = (1 << _CELL_BITS) - 1
-MAX_ROWS = 1 << (31 - _CELL_BITS)
 
 
 class Histograms(NamedTuple):
@@ -47,18 +48,18 @@ class Histograms(NamedTuple):
 
 
 def histograms(table: Table) -> Histograms:
-    """A histogram for each of at most MAX_ROWS rows. Every row must hold a finite value."""
+    """A histogram for each of fewer than 2**18 rows. Every row must hold a finite value."""
     binned = (table.binned > 0) & (table.min < table.max)
     if not binned.any():
         return _cut(table)
     if binned.all():
         return _equal_width(table)
     even, cut = np.flatnonzero(binned), np.flatnonzero(~binned)
-    both = _equal_width(table.take(even)), _cut(table.take(cut))
-    lengths, limits, counts = map(np.concatenate, zip(*both))
+    halves = _equal_width(table.take(even)), _cut(table.take(cut))
+    both = Histograms._make(map(np.concatenate, zip(*halves)))
     order = np.concatenate([even, cut]).argsort()
-    places = places_of(lengths, order)
-    return Histograms(lengths[order], limits[places], counts[places])
+    places = places_of(both.lengths, order)
+    return Histograms(both.lengths[order], both.limits[places], both.counts[places])
 
 
 def _equal_width(table: Table) -> Histograms:
@@ -69,7 +70,7 @@ def _equal_width(table: Table) -> Histograms:
     limits = steps * bin_width(table.min, table.max, lengths).repeat(lengths)
     limits += table.min.repeat(lengths)
     limits[ends - 1] = table.max
-    return Histograms(lengths, _in_float32(limits), table.bin_counts.astype(np.float64))
+    return Histograms(lengths, in_float32(limits), table.bin_counts.astype(np.float64))
 
 
 def _cut(table: Table) -> Histograms:
@@ -90,10 +91,10 @@ def _cut(table: Table) -> Histograms:
     lengths = ends.searchsorted(rows + _CELL_MASK) - ends.searchsorted(rows)
     limits = _RIGHT.take(ends & _CELL_MASK)
     limits /= table.divisor.repeat(lengths)
-    return Histograms(lengths, _in_float32(limits), merged.astype(np.float64))
+    return Histograms(lengths, in_float32(limits), merged.astype(np.float64))
 
 
-def _occupied_cells(table: Table, rows: Ints) -> tuple[Ints, Ints]:
+def _occupied_cells(table: Table, rows: _Keys) -> tuple[_Keys, Ints]:
     """The keys and counts of the cells that hold values, zero included."""
     keys = rows.repeat(table.occupied)
     keys += table.buckets
@@ -111,7 +112,7 @@ def _occupied_cells(table: Table, rows: Ints) -> tuple[Ints, Ints]:
     return all_keys, counts
 
 
-def _last_cells(table: Table, rows: Ints, keys: Ints, running: Ints) -> Ints:
+def _last_cells(table: Table, rows: _Keys, keys: _Keys, running: Ints) -> _Keys:
     """The ascending keys of the cells at which a drawn bucket ends."""
     has_zeros = table.zeros > 0
     cells = table.occupied + has_zeros
@@ -131,11 +132,7 @@ def _last_cells(table: Table, rows: Ints, keys: Ints, running: Ints) -> Ints:
     lasts = np.concatenate([alone - 1, alone, even, highest[None]])
     lasts = (np.minimum(np.maximum(lasts, lowest), highest) + rows).T.copy()
     lasts.sort()
-    ends: Ints = lasts.ravel()
+    ends: _Keys = lasts.ravel()
     distinct = np.ones(len(ends), bool)
     np.not_equal(ends[1:], ends[:-1], out=distinct[1:])
     return ends.compress(distinct)
-
-
-def _in_float32(limits: Floats) -> Floats:
-    return limits.clip(-FLOAT32_MAX, FLOAT32_MAX, out=limits)

@@ -14,8 +14,8 @@ from gradlog.format.values import Tags
 from gradlog.writers.histogram import histograms
 
 HISTOGRAM_TAGS = {GRADIENT: "gradients", WEIGHT: "weights", ACTIVATION: "activation_gradients"}
-# The arrays for this many histograms stay in the cache.
-BATCH = 256
+# Histograms are made this many at a time, which bounds the memory that their arrays take.
+BATCH = 1024
 
 
 def encode(record: Record, *, weight_histograms: bool = True) -> bytes:

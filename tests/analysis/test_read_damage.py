@@ -7,7 +7,7 @@ import pytest
 
 from gradlog import read
 from gradlog.analysis.findings import find
-from gradlog.format import wire
+from gradlog.format import framing, wire
 from gradlog.format.record import HEADER, pack
 from tests.support.logs import event, record
 
@@ -72,7 +72,7 @@ def test_a_newer_version_is_reported_once(path):
 
 def test_an_event_that_claims_an_absurd_size_is_refused(path):
     length = struct.pack("<Q", 1 << 60)
-    log = read_bytes(path, EVENTS[0], length, wire.checksum(length), b"rest")
+    log = read_bytes(path, EVENTS[0], length, framing.checksum(length), b"rest")
     assert log["."].steps.tolist() == [0]
     assert "the limit is 512 MiB" in log.problems[0]
 

@@ -66,6 +66,20 @@ def test_a_sketch_returns_before_earlier_work_on_its_stream_is_done(kernel):
     assert_sketch(waited(pending)[0], [2] * 50_000, 3)
 
 
+def test_norms_and_values_are_read_in_stream_order_with_no_wait(kernel):
+    tensor = kernel.array([1] * 10_000, "float32")
+    for future in (kernels.norms([tensor.fill_(1)]), kernels.values([tensor[0]])):
+        future.result()  # loading a CUDA kernel or allocating may wait
+    keep_busy()
+    with no_host_sync():
+        norms, values = kernels.norms([tensor.fill_(-2)]), kernels.values([tensor[0]])
+        tensor.fill_(3)
+        assert not norms.done() and not values.done()
+    torch.cuda.synchronize()
+    assert norms.done() and values.done()
+    assert (norms.result()[0], values.result()[0]) == (pytest.approx(200), -2)
+
+
 def test_a_fused_step_is_unscaled_and_its_overflow_read_with_no_sync(kernel, tmp_path):
     net, loss = linear_with_gradient_two()
     optimizer, scaler = torch.optim.Adam(net.parameters(), fused=True), torch.amp.GradScaler()

@@ -2,6 +2,7 @@ import os
 import resource
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import mxnet as mx
 import numpy as np
@@ -21,7 +22,7 @@ BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
 class MXNetKernel:
-    sketch = staticmethod(kernels.sketch)
+    sketch, norms, scalars = kernels.sketch, kernels.norms, kernels.values
 
     def __init__(self, context):
         self.context = context
@@ -127,11 +128,12 @@ class TestMXNetKernels(KernelSuite):
             mxnet_sums.Sum([MXNetKernel(c).array(v, dtype) for c, v in zip(contexts, case)])
             for case in cases
         ]
-        pending = kernel.sketch(sums, 5)
+        pending, norms = kernel.sketch(sums, 5), kernel.norms(sums)
         for addend in (addend for each in sums for addend in each.addends):
             kernel.overwrite(addend)
         for sketch, case in zip(waited(pending), cases, strict=True):
             assert_sketch(sketch, case.sum(axis=0), 5)
+        np.testing.assert_allclose(norms.result(), [np.linalg.norm(c.sum(axis=0)) for c in cases])
 
 
 def test_the_operator_kernel_never_waits_for_an_array(monkeypatch):
@@ -195,3 +197,13 @@ def test_a_kernel_that_cannot_read_mxnet_arrays_is_replaced(monkeypatch):
     monkeypatch.setenv("GRADLOG_KERNEL", "triton")
     with pytest.warns(GradlogWarning, match="triton kernel .* cannot read this device"):
         assert kernels.chooser.choice_for(mx.cpu()).kernel() is mxnet_ops
+
+
+def test_threads_may_make_the_first_read_at_once(monkeypatch):
+    monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
+    kernels.chooser.forget()
+    arrays = [mx.nd.full(600_000, number) for number in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        futures = list(pool.map(lambda array: kernels.sketch([array]), arrays))
+    assert all(future.done() for future in futures)
+    assert [waited(future)[0].sum for future in futures] == [600_000 * n for n in range(8)]

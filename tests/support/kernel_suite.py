@@ -2,7 +2,8 @@
 
 A test class inherits `KernelSuite` and supplies the fixture `kernel`, an object with:
 `array(values, dtype)`, the framework's array; `values(array)`, its contents as NumPy float64;
-`sketch(arrays, bins=None)`, the dispatch function; and `overwrite(array)`.
+`sketch`, `norms` and `scalars`, the dispatcher's `sketch`, `norms` and `values`;
+and `overwrite(array)`.
 """
 
 import sys
@@ -125,3 +126,41 @@ class KernelSuite:
         check(kernel, [kernel.array([9, 9], "float32")])
         for i, (sketch,) in enumerate(results):
             assert_sketch(sketch, [i % 6, -1])
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_norms_match_numpy_and_keep_nan_and_inf(self, kernel, dtype):
+        normal = np.random.default_rng(0).standard_normal(9000)
+        cases = [*HARD_VALUES.values(), *map(random_values, range(8)), [np.inf, 1, -np.inf]]
+        cases += [normal * 1e25, normal * 1e-25, np.append(normal, [np.inf, np.nan])]
+        arrays = [kernel.array(case, dtype) for case in cases]
+        norms = kernel.norms(arrays).result()
+        assert norms.dtype == np.float64
+        np.testing.assert_allclose(norms, [np.linalg.norm(kernel.values(a)) for a in arrays], 1e-5)
+
+    def test_norms_of_nothing_are_zero(self, kernel):
+        assert kernel.norms([]).result().tolist() == []
+        norms = kernel.norms([kernel.array([], "float32")]).result()
+        assert (norms.tolist(), norms.dtype) == ([0], np.float64)
+
+    def test_values_keep_their_sign_and_are_those_at_the_call(self, kernel):
+        numbers = [-2.5, np.nan, -np.inf, 1e-300, 0.0, 3.0]
+        arrays = [kernel.array([number], DTYPES[i % 4]) for i, number in enumerate(numbers)]
+        future = kernel.scalars(arrays)
+        kernel.overwrite(arrays[0])
+        np.testing.assert_array_equal(future.result(), numbers)
+
+    def test_a_value_with_several_elements_fails_alone(self, kernel):
+        future = kernel.scalars([kernel.array(case, "float32") for case in ([1, 2], [[3]])])
+        assert list(future.failures) == [0]
+        np.testing.assert_array_equal(future.result(), [np.nan, 3])
+
+    def test_what_is_no_array_fails_alone(self, kernel):
+        arrays = [kernel.array([3, 4], "float32"), object(), kernel.array([1], "float32")]
+        sketches, norms = kernel.sketch(arrays), kernel.norms(arrays)
+        assert list(sketches.failures) == list(norms.failures) == [1]
+        assert (sketches.result().count.tolist(), norms.result().tolist()) == ([2, 0, 1], [5, 0, 1])
+
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_a_row_holds_nothing_of_the_row_before(self, kernel, dtype):
+        cases = [[np.nan, -np.inf, 1e-44, -1e-44, 0, 3e38], [1, -1], [0, -0.0], [1e-44], [2]] * 2
+        check(kernel, [kernel.array(np.resize(case, 70), dtype) for case in cases])

@@ -23,6 +23,13 @@ def sketch_of(values):
     return Table.from_occupied(*rows, np.array([len(buckets)]), buckets, counts)
 
 
+def with_bins(values, bins):
+    values = np.asarray(values, np.float64)
+    table, finite = sketch_of(values), values[np.isfinite(values)]
+    inner = np.linspace(table.min[0], table.max[0], bins + 1)[1:-1] if finite.size else []
+    return table.with_bins(np.bincount(np.searchsorted(inner, finite, "right"), None, bins)[None])
+
+
 def entries(tensors, kind=GRADIENT, dtype="float32"):
     """Pairs of an entry and its sketch, from a dict of names to values or skips."""
     return [

@@ -16,7 +16,7 @@ from tests.support.oracle import assert_sketch, waited
 
 
 class TorchKernel:
-    sketch = staticmethod(kernels.sketch)
+    sketch, norms, scalars = kernels.sketch, kernels.norms, kernels.values
 
     def __init__(self, name, device, monkeypatch):
         monkeypatch.setenv("GRADLOG_KERNEL", name)
@@ -159,6 +159,32 @@ class TorchKernelSuite(KernelSuite):
             kernels.chooser.choice_for(kernel.device).kernel().sketch(Parts.of([group]), 8)
         )
         assert_sketch(sketch, np.concatenate([kernel.values(each) for each in group]), 8)
+
+    @pytest.mark.filterwarnings("ignore:Sparse")
+    def test_norms_cover_any_layout(self, kernel):
+        base = kernel.normal(30, 40)
+        tensors = [
+            base.T,
+            base[:, ::3],
+            base.relu().to_sparse(),
+            base * 1j,
+            base.long(),
+            base[0, 0],
+        ]
+        expected = [np.linalg.norm(kernel.values(tensor)) for tensor in tensors]
+        np.testing.assert_allclose(kernel.norms(tensors).result(), expected, 1e-5)
+
+    @pytest.mark.filterwarnings("ignore:Sparse")
+    @pytest.mark.parametrize("dtype", DTYPES)
+    def test_shards_are_binned_over_the_range_of_the_whole(self, kernel, dtype):
+        whole = kernel.normal(300, dtype=dtype).clamp(max=1)
+        whole[200:250] = 0
+        values = kernel.values(whole)
+        shards = [whole[:0], whole[:200], whole[200:].to_sparse(), whole[200:250]]
+        lows, highs = [values.min()] * 3 + [0], [values.max()] * 3 + [0]
+        counts = kernels.sketch_within(shards, np.array(lows), np.array(highs), 7)
+        assert counts.sum(axis=1).tolist() == [0, 200, 100, 0]
+        np.testing.assert_array_equal(counts.sum(axis=0), np.histogram(values, 7)[0])
 
     def test_random_state_and_autograd_are_left_alone(self, kernel):
         tensor = kernel.normal(100).requires_grad_() * 2

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from gradlog.format.record import GRADIENT, Entry
+from gradlog.writers import summaries
 from gradlog.writers.sinks import open_sink
 from tests.support.events import assert_histogram, logged
-from tests.support.logs import event, sketch_of
+from tests.support.logs import event, sketch_of, with_bins
 from tests.support.oracle import HARD_VALUES, random_values
 
 DRAWN = [0, 0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332, 1]
@@ -67,3 +68,24 @@ def test_a_tensor_that_spans_float32_takes_under_2000_bytes(tmp_path):
     values = (rng.standard_normal(100_000) * 10 ** rng.uniform(-35, 35, 100_000)).astype("f")
     written(tmp_path, [sketch_of(values)])
     assert next(tmp_path.iterdir()).stat().st_size < 2000
+
+
+def test_rows_with_and_without_bins_keep_their_order_across_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(summaries, "BATCH", 7)
+    cases = [*map(random_values, range(30)), *map(np.float32, HARD_VALUES.values())]
+    bins = [(0, 3, 2000)[i % 3] if i >= 7 else 5 for i in range(len(cases))]
+    one = written(tmp_path, [with_bins(v, n) if n else sketch_of(v) for v, n in zip(cases, bins)])
+    shown = [i for i, values in enumerate(cases) if np.isfinite(values).any()]
+    assert one.names() == list(map(str, shown))
+    for i in shown:
+        histogram = one.gradient(i)
+        assert_histogram(histogram, cases[i])
+        assert len(histogram.bucket) == bins[i] or not bins[i] or histogram.min == histogram.max
+
+
+def test_tags_of_any_length_and_alphabet_are_written(tmp_path):
+    names = ["", "层.权重", "x" * 200, "y" * 20_000]
+    open_sink(tmp_path).write(event(0, {"bad": [np.nan], **{name: [3, 4] for name in names}}))
+    (one,) = logged(tmp_path)
+    assert one.names() == names
+    assert [one.scalars[f"grad_norm/{name}"] for name in names] == [5] * 4

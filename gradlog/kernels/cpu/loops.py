@@ -3,8 +3,8 @@
 """The compiled loops of the CPU kernel. They read raw memory and hold no GIL.
 
 A span is a row (address, length, format, owner). Each is read once, in blocks that stay in the L1
-cache. Vectorised passes find a block's extremes and sums. A scalar pass then counts each value under
-its key, the top 12 bits of its float32 form, and a span's keys become buckets only at its end.
+cache. Vectorised passes find a block's extremes and sums. A scalar pass then counts each value
+under its key, the top 12 bits of its float32 form. Keys become buckets only at the end of a span.
 
 Helpers take pointers, since every call that passes an array counts references to it. The loops
 share one file because Numba's cache notices changes only in the file of the cached function.
@@ -279,9 +279,10 @@ def sketch_spans(spans: Array) -> Any:
     rows = len(spans)
     tallies, moments = np.empty((rows, 4), np.int64), np.empty((rows, 4))
     occupied = np.empty(rows, np.int64)
-    most = 1
+    most = 0
     for row in range(rows):
-        most += min(spans[row, 1], SLOTS)
+        # The spare places keep the writes in bounds, even if another process edits the values.
+        most += min(spans[row, 1], SLOTS) + 3
     buckets, counts = np.empty(most, np.int16), np.empty(most, np.uint32)
     scratch = np.zeros(LANES * STRIDE + BLOCK, np.uint32)
     used = _sketch_spans(spans, tallies, moments, occupied, buckets, counts, scratch)
@@ -362,8 +363,10 @@ def _moments(
     if low == high:
         return low, high, low * length, low * low * length
     if least >= LEAST_ORDINARY and largest <= MOST_ORDINARY:
-        return (low, high) + _sums(bits, length, float32)
-    return (low, high) + _sums(bits, length, float64)
+        total, squares = _sums(bits, length, float32)
+    else:
+        total, squares = _sums(bits, length, float64)
+    return low, high, total, squares
 
 
 @_compiled()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import array
+import struct
 from collections.abc import Iterator
 from itertools import repeat
 from operator import attrgetter
@@ -33,24 +33,28 @@ def norms(parts: Parts) -> Future[Floats]:
 
 
 def _spans(parts: Parts) -> Iterator[Ints]:
-    """First the tensors that can be read whole where they lie, then the pieces of the others."""
+    """Tensors that must be cut or copied come first, so that one that raises wastes no work."""
     tensors = parts.arrays
-    columns = [
+    facts = struct.pack(
+        f"{6 * len(tensors)}q",
         *map(Tensor.data_ptr, tensors),
         *map(Tensor.numel, tensors),
         *map(_FORMATS.get, map(_DTYPE, tensors), repeat(-1)),
         *map(Tensor.storage_offset, tensors),
         *map(Tensor.is_contiguous, tensors),
         *map(Tensor.is_neg, tensors),
-    ]
-    facts = np.frombuffer(array.array("q", columns), np.int64).reshape(6, -1)
-    whole, others = loops.whole_spans(facts, parts.owners)
+    )
+    whole, others = loops.whole_spans(np.ndarray((6, len(tensors)), np.int64, facts), parts.owners)
+    if len(others):
+        yield from _pieces([tensors[index] for index in others.tolist()], parts.owners[others])
     if len(whole):
         yield whole
-    for batch in batches([(tensors[index],) for index in others.tolist()], MAX_PIECES):
+
+
+def _pieces(tensors: list[Tensor], owners: Ints) -> Iterator[Ints]:
+    for tensor in filter(Tensor.numel, tensors):
+        address_of(tensor)  # raises where copying would crash
+    for batch in batches([(tensor,) for tensor in tensors], MAX_PIECES):
         yield np.array(
-            [
-                (address_of(piece), piece.numel(), _FORMATS[piece.dtype], parts.owners[others[at]])
-                for at, piece in batch
-            ]
+            [(address_of(p), p.numel(), _FORMATS[p.dtype], owners[index]) for index, p in batch]
         )

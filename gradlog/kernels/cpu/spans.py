@@ -18,10 +18,13 @@ from gradlog.kernels.cpu.threads import MAX_THREADS, in_threads
 
 # Below this many values a thread costs more than it saves.
 MIN_SHARE = 1 << 18
+# A thread takes up to this many shares of a large read, so that a slow one can take fewer.
+MAX_TURNS = 4
 # This keeps the counts of a share within 32 bits.
 MAX_SHARE = 1 << 30
 
 _ITEM_BYTES = np.array(loops.ITEM_BYTES)
+_NO_OWNERS, _NO_SQUARES = np.empty(0, np.int64), np.empty(0)
 
 Result = TypeVar("Result")
 # Makes matrices of spans afresh. The memory of one stays valid until the next is asked for.
@@ -36,7 +39,7 @@ def sketch(batches: Batches, rows: int, bins: int | None, threads: int) -> Table
 
 def norms(batches: Batches, rows: int, threads: int) -> Floats:
     owners, squares = _read(loops.sum_squares, batches, threads)
-    return np.sqrt(np.bincount(owners, np.concatenate([*squares, []]), rows))
+    return np.sqrt(np.bincount(owners, np.concatenate([*squares, _NO_SQUARES]), rows))
 
 
 def _sketch_share(share: Ints) -> Table:
@@ -57,7 +60,7 @@ def _read(
     work: Callable[[Ints], Result], batches: Batches, threads: int
 ) -> tuple[Ints, list[Result]]:
     """The owner of every span that was read, and the result of every share."""
-    owners: list[Ints] = [np.empty(0, np.int64)]
+    owners: list[Ints] = [_NO_OWNERS]
     results: list[Result] = []
     for batch in batches():
         shares = _shares(batch, threads)
@@ -68,11 +71,13 @@ def _read(
 
 def _shares(spans: Ints, threads: int) -> list[Ints]:
     """The spans in order, cut so that each share has as many values."""
-    ends = spans[:, 1].cumsum()
-    total = int(ends[-1])
-    count = max(min(threads, MAX_THREADS, total // MIN_SHARE), -(-total // MAX_SHARE))
+    total = sum(spans[:, 1].tolist())
+    threads = min(threads, MAX_THREADS, total // MIN_SHARE)
+    turns = min(MAX_TURNS, total // (threads * MAX_TURNS * MIN_SHARE)) if threads > 1 else 1
+    count = max(threads * max(1, turns), -(-total // MAX_SHARE))
     if count <= 1:
         return [spans]
+    ends = spans[:, 1].cumsum()
     shares = []
     for start, end in pairwise(total * index // count for index in range(count + 1)):
         first, last = ends.searchsorted(start, side="right"), ends.searchsorted(end)

@@ -11,12 +11,13 @@ import functools
 from collections.abc import Callable, Iterator
 
 import mxnet as mx
+import numpy as np
 from mxnet import nd
 
 from gradlog.format.sketch import FIRST_POSITIVE, SLOTS, ZERO_SLOT, Floats
 from gradlog.format.table import Table
 from gradlog.kernels.future import Future
-from gradlog.kernels.kernel import Array, Group, Parts, norms_of
+from gradlog.kernels.kernel import Array, Group, Parts
 from gradlog.kernels.ndarrays.arrays import as_float64, dtype_name, size_of
 from gradlog.kernels.ndarrays.sums import Adder
 from gradlog.kernels.rows import MAX_NARROW_COUNT, from_rows
@@ -31,16 +32,27 @@ Chunker = Callable[[Group], Iterator[Array]]
 
 def sketch(parts: Parts, bins: int | None) -> Future[Table]:
     largest = int(parts.total(size_of).max())
-    scratch = nd.empty(max(1, min(CHUNK, largest)), parts.arrays[0].context, "float64")
     count_type = "int32" if largest <= MAX_NARROW_COUNT else "int64"
-    chunks_of = functools.partial(_chunks, scratch=scratch, adder=Adder())
+    chunks_of = _chunker(parts, largest)
     rows = [_row(group, bins, chunks_of, count_type) for group in parts.groups()]
     counts, moments = (nd.stack(*column).copyto(mx.cpu()) for column in zip(*rows))
     return Future(lambda: from_rows(counts.asnumpy(), moments.asnumpy()))
 
 
 def norms(parts: Parts) -> Future[Floats]:
-    return sketch(parts, None).then(norms_of)
+    chunks_of = _chunker(parts, int(parts.total(size_of).max()))
+    owners, squares = [0], [nd.zeros(1, parts.arrays[0].context, "float64")]  # if all are empty
+    for owner, group in enumerate(parts.groups()):
+        for chunk in chunks_of(group):
+            owners.append(owner)
+            squares.append(nd.sum(nd.square(chunk, out=chunk)).reshape(1))
+    host, rows = nd.concat(*squares, dim=0).copyto(mx.cpu()), parts.rows
+    return Future(lambda: np.sqrt(np.bincount(owners, host.asnumpy(), rows)))
+
+
+def _chunker(parts: Parts, largest: int) -> Chunker:
+    scratch = nd.empty(max(1, min(CHUNK, largest)), parts.arrays[0].context, "float64")
+    return functools.partial(_chunks, scratch=scratch, adder=Adder())
 
 
 def _row(

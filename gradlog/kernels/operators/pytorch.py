@@ -26,13 +26,16 @@ from gradlog.format.sketch import (
 )
 from gradlog.format.table import Table
 from gradlog.kernels.future import Future
-from gradlog.kernels.kernel import Group, Parts, norms_of
+from gradlog.kernels.kernel import Group, Parts, joined_norms, norms_of
 from gradlog.kernels.rows import from_rows
 from gradlog.kernels.tensors import rows
 from gradlog.kernels.tensors.pieces import batches
-from gradlog.kernels.tensors.transfer import widest_float
+from gradlog.kernels.tensors.transfer import download_floats, widest_float
 
 CHUNK = 1 << 19
+# A device may widen a whole chunk to float64 to find its norm.
+NORM_CHUNK = 1 << 22
+MAX_PIECES = 1024
 LANES = 32
 SCALES = 2.0**-100, 2.0**100  # their reciprocals are normal float32 values too
 
@@ -42,7 +45,22 @@ def sketch(parts: Parts, bins: int | None) -> Future[Table]:
 
 
 def norms(parts: Parts) -> Future[Floats]:
-    return sketch(parts, None).then(norms_of)
+    """Squares in float64, which has room for those of any float32."""
+    if widest_float(parts.arrays[0].device) != torch.float64:
+        return sketch(parts, None).then(norms_of)
+    owners: list[int] = []
+    found = [parts.arrays[0].new_zeros(1, dtype=torch.float64)]  # in case all are empty
+    for batch in batches(parts.groups(), MAX_PIECES):
+        chunks = [(owner, c) for owner, piece in batch for c in piece.view(-1).split(NORM_CHUNK)]
+        owners += (owner for owner, _ in chunks)
+        found.append(torch.stack(_wide_norms([chunk for _, chunk in chunks])))
+    count, groups = parts.rows, np.array([0, *owners])
+    return download_floats(torch.cat(found)).then(lambda each: joined_norms(each, groups, count))
+
+
+def _wide_norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Private API: the public `vector_norm` takes a launch and a Python call for each tensor."""
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float64))
 
 
 def _fill(groups: Sequence[Group], counts: torch.Tensor, moments: torch.Tensor, bins: int) -> None:

@@ -1,8 +1,11 @@
 """The self-check, the fallback, GRADLOG_KERNEL and `gradlog doctor`."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -80,6 +83,30 @@ def test_with_no_sound_kernel_nothing_is_sketched(monkeypatch):
         spoil(monkeypatch, kernel, FAULTS["counts"])
     with pytest.raises(RuntimeError, match="no kernel works on cpu"):
         kernels.sketch([torch.ones(2)])
+
+
+def test_a_kernel_with_wrong_norms_is_replaced(monkeypatch):
+    sound = torch_numba.norms
+    monkeypatch.setattr(torch_numba, "norms", lambda parts: sound(parts).then(np.nan_to_num))
+    assert_falls_back("wrong norms")
+
+
+def test_threads_that_make_the_first_read_at_once_get_one_warning(monkeypatch, notices):
+    barrier = threading.Barrier(4, timeout=30)
+    spoil(monkeypatch, torch_numba, lambda table: (barrier.wait(), FAULTS["counts"](table))[1])
+    with ThreadPoolExecutor(4) as pool:
+        sums = pool.map(lambda n: waited(kernels.sketch([torch.ones(n)]))[0].sum, range(4))
+        assert list(sums) == [0, 1, 2, 3]
+    assert len(notices()) == 1
+
+
+def test_a_signal_handler_may_read_during_the_self_check(monkeypatch, request, notices):
+    seen = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(kernels.norms([torch.ones(4)])))
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    spoil(monkeypatch, torch_numba, lambda table: signal.raise_signal(signal.SIGUSR1) or table)
+    assert kernels.chooser.choice_for(torch.device("cpu")).name == "numba"
+    assert [future.result().tolist() for future in seen] == [[2]] and not notices()
 
 
 def test_numba_is_not_loaded_when_another_kernel_is_named():

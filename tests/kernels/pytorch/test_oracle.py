@@ -4,6 +4,7 @@ Triton chooses between interpreting and compiling when it is imported, so its tu
 second process, which runs this file with TRITON_INTERPRET=1.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -12,10 +13,12 @@ import numpy as np
 import pytest
 import torch
 
+from gradlog.format.record import GRADIENT, Entry, Layout, Record
 from gradlog.kernels.cpu import loops, spans
 from gradlog.kernels.kernel import Parts
 from gradlog.kernels.operators import pytorch as torch_ops
 from gradlog.kernels.pytorch import kernels
+from gradlog.writers.summaries import encode
 from tests.support.kernel_suite import DTYPES, check
 from tests.support.oracle import HARD_VALUES, assert_sketch, waited
 from tests.support.torch_kernel_suite import Operators, TorchKernel, TorchKernelSuite
@@ -49,6 +52,8 @@ def test_numba_threads_share_tensors_without_losing_a_value(threads, monkeypatch
     for sizes in [(4200,), (2100, 2100), (1, 5000, 0, 3, 1024, 7), (1, 1)]:
         tensors = [kernel.normal(size, dtype=DTYPES[i % 4]) for i, size in enumerate(sizes)]
         check(kernel, tensors, 5)
+        expected = [np.linalg.norm(kernel.values(tensor)) for tensor in tensors]
+        np.testing.assert_allclose(kernel.norms(tensors).result(), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -70,6 +75,19 @@ def test_the_norms_show_one_bad_value(dtype, monkeypatch):
         ).all()
 
 
+def test_a_read_of_host_tensors_is_done_at_once_and_makes_no_object_for_each(monkeypatch):
+    kernel = TorchKernel("numba", "cpu", monkeypatch)
+    tensors = list(kernel.normal(5000, 16))
+    layout = Layout([Entry(GRADIENT, str(index)) for index in range(len(tensors))])
+    encode(Record(0, 1.0, layout, kernel.sketch(tensors).result()))
+    gc.collect()
+    collections = gc.get_stats()[0]["collections"]
+    sketches, norms = kernel.sketch(tensors), kernel.norms(tensors)
+    assert sketches.done() and norms.done()
+    encode(Record(0, 1.0, layout, sketches.result()))
+    assert gc.get_stats()[0]["collections"] == collections
+
+
 def test_a_tensor_without_memory_is_refused_not_read(monkeypatch):
     kernel = TorchKernel("numba", "cpu", monkeypatch)
     assert "no memory of its own" in kernel.sketch([torch._efficientzerotensor(5)]).failures[0]
@@ -80,6 +98,7 @@ def test_the_operator_kernel_reads_no_value_back(monkeypatch):
     tensors = [kernel.normal(600_000), *(kernel.normal(9, dtype=dtype) for dtype in DTYPES)]
     with Operators() as seen:
         kernel.sketch(tensors, 10)
+        kernel.norms(tensors)
     tags = {tag for operator, _, _ in seen.calls for tag in operator.tags}
     assert torch.Tag.pointwise in tags
     assert not tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

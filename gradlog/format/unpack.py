@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.analysis.events import PackedRecord
 from gradlog.format.record import FORMAT_VERSION, HEADER, MAGIC, ROW, Skip
+from gradlog.format.wire import PackedRecord
 
 MAX_SECTION_BYTES = 64 << 20
 # float32 spans octaves -149 to 127, and removing a loss scale shifts them by as much again.
