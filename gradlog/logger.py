@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import gc
-import itertools
-import os
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
-from gradlog.capture.attachment import Attachment
-from gradlog.capture.selection import warn_if_idle
-from gradlog.capture.source import Source
-from gradlog.frameworks import source_for
+from gradlog import registry
+from gradlog.attachment.attachment import Attachment
+from gradlog.attachment.output import Output, off_own_threads
+from gradlog.attachment.silence import explain_silence, warn_if_idle
+from gradlog.frameworks import framework_of
+from gradlog.frameworks.watcher import checked_hints
 from gradlog.kernels import forced_kernel
 from gradlog.notices import Notices
-from gradlog.options import Options, Patterns, whole_number
-from gradlog.writers.delivery import Delivery
-
-# Keeps attachments alive for callers who keep no reference. By directory and name.
-_attached: dict[tuple[str, str | None], Attachment] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_attached.clear)
+from gradlog.options import Options, whole_number
 
 
 class GradLogger:
@@ -42,107 +37,81 @@ class GradLogger:
         guard: Check every step for NaN and inf, before clipping, and record where they began.
     """
 
-    def __init__(
-        self,
-        writer: Any,
-        *,
-        every: int | str = "auto",
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
-        bins: int | None = None,
-        step: Callable[[], int] | None = None,
-        start_step: int = 0,
-        when: str = "update",
-        all_ranks: bool = False,
-        weights: bool = False,
-        updates: bool = False,
-        activations: bool | Patterns = False,
-        guard: bool = False,
-    ) -> None:
-        self._options = Options(
-            every=every,
-            include=include,
-            exclude=exclude,
-            bins=bins,
-            step=step,
-            start_step=start_step,
-            when=when,
-            all_ranks=all_ranks,
-            weights=weights,
-            updates=updates,
-            activations=activations,
-            guard=guard,
-        )
+    def __init__(self, writer: Any, **options: Any) -> None:
+        self._options = Options(**options)
         forced_kernel()
         self._notices = Notices()
-        self._delivery = Delivery(writer, self._notices)
+        self._output = Output(writer, self._notices)
         self._closed = False
         # By model name: where the counts stood when it was detached, or are to resume.
         self._counts: dict[str, dict[str, int]] = {}
         self._last_manual_step: dict[str | None, int] = {}
         self._unattached: Attachment | None = None
 
-    def attach(self, net: Any, name: str | None = None) -> GradLogger:
-        """Logs `net` from now on. `name` keeps several models apart. Returns the logger."""
-        source = source_for(net)
+    def attach(
+        self, net: Any, name: str | None = None, *, optimizer: Any = None, gradient: Any = None
+    ) -> GradLogger:
+        """Logs `net` from now on, and returns the logger.
+
+        Args:
+            net: A PyTorch module, a Gluon block or an MXNet Module.
+            name: Keeps several models apart.
+            optimizer: Whose steps count: an object with a `step` method, or a list of them.
+            gradient: Gives the tensor that holds a parameter's gradient: a callable or a dict.
+        """
+        framework = framework_of(net)
+        model = framework.model(net, self._options, self._notices)
         if name is not None and (not isinstance(name, str) or not name):
             raise TypeError(f"name must be a non-empty string or None; got {name!r}")
-        self._check_open()
-        if self._delivery.is_inherited:
-            return self._warn_inherited()
-        for earlier in list(_attached.values()):
-            model = earlier.source.model()
-            if model is None or (model is source.model() and earlier.delivery.sink.is_closed()):
-                _end(earlier)
-        name, inherited_counts = self._claim(source, name)
-        attachment = self._new_attachment(source, name)
-        counts = self._counts.get(name or "", inherited_counts)
-        if counts is not None:
-            attachment.resume(**counts)
-        _attached[self._delivery.sink.directory, name] = attachment
-        self._delivery.holders.append(attachment)
-        source.listen(attachment)
+        hints = checked_hints(optimizer, gradient)
+        if not self._can_write():
+            return self
+        with registry.lock:
+            name, inherited_counts = registry.claim(model, name, self._output)
+            warn_if_idle(model)
+            attachment = Attachment(model, name, self._output.background)
+            counts = self._counts.get(name or "", inherited_counts)
+            if counts is not None:
+                attachment.resume(**counts)
+            registry.add(framework.watcher(attachment, hints), self._output)
         return self
 
     def log(self, net: Any, step: int | None = None) -> None:
         """Logs the present gradients of `net` now, as they are, attached or not."""
-        source = source_for(net)
+        model = framework_of(net).model(net, self._options, self._notices)
         step = None if step is None else whole_number(step, "step", 0)
-        self._check_open()
-        if self._delivery.is_inherited:
-            self._warn_inherited()
+        if not self._can_write():
             return
-        known = filter(None, [*self._attachments(), self._unattached])
-        attachment = next((each for each in known if each.source.model() is source.model()), None)
+        known = filter(None, [*self._output.attachments, self._unattached])
+        attachment = next((each for each in known if each.model.get() is model.get()), None)
         if attachment is None:
-            attachment = self._unattached = self._new_attachment(source, None)
-        with attachment.lock:
-            try:
-                if step is None:
-                    step = self._manual_step(attachment)
-                self._last_manual_step[attachment.name] = step
-                attachment.log_now(step)
-            except Exception as error:
-                attachment.abandon_step(error)
+            warn_if_idle(model)
+            attachment = self._unattached = Attachment(model, None, self._output.background)
+        attachment.request(functools.partial(self._log_now, attachment, step))
+        self._output.background.hold_back()
 
+    @off_own_threads
     def flush(self) -> None:
         """Returns once every captured step is on disk."""
-        self._delivery.flush()
+        self._output.flush()
 
+    @off_own_threads
     def detach(self) -> None:
         """Flushes and stops following every model. `attach` carries on from the same step."""
-        if self._delivery.is_inherited:
+        if self._output.background.is_inherited:
             return
-        self._delivery.flush(final=True)
-        self._counts = self.state_dict()["models"]
-        for attachment in self._attachments():
-            attachment.explain_silence()
-            _end(attachment)
+        ended = registry.remove_all(self._output)
+        self._output.flush()
+        self._counts = self.state_dict()["models"] | {a.name or "": a.counts() for a in ended}
+        for attachment in ended:
+            explain_silence(attachment)
 
+    @off_own_threads
     def close(self) -> None:
         """Detaches for good. A writer that was passed in stays open."""
         self.detach()
-        self._closed = True
+        self._closed, self._unattached = True, None
+        self._output.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The step counts, as plain data to keep in a checkpoint."""
@@ -150,7 +119,7 @@ class GradLogger:
         for name, step in self._last_manual_step.items():
             counts = models.setdefault(name or "", {"step": 0, "overflows": 0})
             counts["step"] = max(counts["step"], step + 1)
-        models.update({each.name or "": each.counts() for each in self._attachments()})
+        models.update({each.name or "": each.counts() for each in self._output.attachments})
         return {"models": models}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -165,10 +134,11 @@ class GradLogger:
                 f"state must come from GradLogger.state_dict(); got {state!r:.200}"
             ) from None
         self._last_manual_step.clear()
-        for attachment in self._attachments():
+        for attachment in self._output.attachments:
             if (attachment.name or "") in self._counts:
-                attachment.release(True)
-                attachment.resume(**self._counts[attachment.name or ""])
+                attachment.release(final=True)
+                counts = self._counts[attachment.name or ""]
+                attachment.request(functools.partial(attachment.resume, **counts))
 
     def __enter__(self) -> GradLogger:
         return self
@@ -176,70 +146,34 @@ class GradLogger:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _attachments(self) -> list[Attachment]:
-        return [each for each in _attached.values() if each.delivery is self._delivery]
+    def _log_now(self, attachment: Attachment, step: int | None) -> None:
+        if step is None and self._options.step is not None:
+            step = attachment.tracker.peek()
+        elif step is None:
+            resumed = self._counts.get(attachment.name or "", {}).get("step", 0)
+            after_last = self._last_manual_step.get(attachment.name, -1) + 1
+            step = max(attachment.step_in_progress(), resumed, after_last)
+        self._last_manual_step[attachment.name] = step
+        attachment.log_now(step)
 
-    def _new_attachment(self, source: Source, name: str | None) -> Attachment:
-        source.prepare(self._options.all_ranks, self._notices.warn)
-        warn_if_idle(source, self._options, self._notices)
-        return Attachment(source, name, self._options, self._delivery, self._notices)
-
-    def _claim(self, source: Source, name: str | None) -> tuple[str | None, dict[str, int] | None]:
-        """Frees `name` or finds another. Also returns the counts, if the model had the name."""
-        directory = self._delivery.sink.directory
-        earlier = _attached.get((directory, name))
-        if earlier is None:
-            return name, None
-        model = source.model()
-        if earlier.source.model() is model:
-            _end(earlier)
-            return name, None if self._options.start_step else earlier.counts()
-        gc.collect()  # a rerun notebook cell leaves its last model behind in a cycle
-        if earlier.source.model() is None:
-            _end(earlier)
-            return name, None
-        names = [[name for name, _ in each.parameters()] for each in (source, earlier.source)]
-        if earlier.delivery is not self._delivery and names[0] == names[1]:
-            _end(earlier)
-            self._notices.warn(
-                "replaced",
-                f"this {type(model).__name__} replaces the one attached earlier to {directory!r}. "
-                "To log both, pass name= to attach.",
-            )
-            return name, None
-        stem = name or type(model).__name__
-        candidates = (f"{stem}_{number}" for number in itertools.count(2))
-        free = next(each for each in candidates if (directory, each) not in _attached)
-        self._notices.warn(
-            f"renamed {free}",
-            f"another model is attached to {directory!r} under the same name, so this one is "
-            f"logged as {free!r}. To choose, pass name= to attach.",
-        )
-        return free, None
-
-    def _manual_step(self, attachment: Attachment) -> int:
-        if self._options.step is not None:
-            return attachment.steps.peek()
-        resumed = self._counts.get(attachment.name or "", {}).get("step", 0)
-        after_last = self._last_manual_step.get(attachment.name, -1) + 1
-        return max(attachment.step_in_progress(), resumed, after_last)
-
-    def _check_open(self) -> None:
+    def _can_write(self) -> bool:
         if self._closed:
             raise ValueError("this GradLogger is closed; make a new one")
+        if self._output.background.is_inherited:
+            self._notices.warn(
+                "forked",
+                "this GradLogger belongs to the parent process and writes nothing here. "
+                "Make a new one in this process.",
+            )
+            return False
+        return True
 
-    def _warn_inherited(self) -> GradLogger:
-        self._notices.warn(
-            "forked",
-            "this GradLogger belongs to the parent process and writes nothing here. "
-            "Make a new one in this process.",
-        )
-        return self
+
+def _show_options(method: Any) -> None:
+    """Lets `help` and `inspect.signature` list each option in place of `**options`."""
+    *own, _ = inspect.signature(method).parameters.values()
+    options = inspect.signature(Options).parameters.values()
+    method.__signature__ = inspect.Signature([*own, *options])
 
 
-def _end(attachment: Attachment) -> None:
-    attachment.source.stop()
-    attachment.release(True)
-    attachment.delivery.drain()
-    attachment.delivery.holders.remove(attachment)
-    del _attached[attachment.delivery.sink.directory, attachment.name]
+_show_options(GradLogger.__init__)

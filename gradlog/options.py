@@ -1,4 +1,4 @@
-"""GradLogger's options, checked once."""
+"""GradLogger's options: listed here alone, and checked once."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import fnmatch
 import numbers
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Patterns = str | Iterable[str] | Callable[[str], object]
@@ -52,55 +52,53 @@ def whole_number(value: Any, option: str, least: int, most: int = 2**62, also: s
     return int(value)
 
 
-def switch(value: Any, option: str) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{option} must be True or False; got {value!r}")
-    return value
-
-
+@dataclass(kw_only=True)
 class Options:
-    def __init__(
-        self,
-        *,
-        every: int | str,
-        include: Patterns | None,
-        exclude: Patterns | None,
-        bins: int | None,
-        step: Callable[[], int] | None,
-        start_step: int,
-        when: str,
-        all_ranks: bool,
-        weights: bool,
-        updates: bool,
-        activations: bool | Patterns,
-        guard: bool,
-    ) -> None:
-        self.every = None if every == "auto" else whole_number(every, "every", 1, also="'auto' or ")
-        self.include = None if include is None else matcher(include, "include")
-        self.exclude = None if exclude is None else matcher(exclude, "exclude")
-        self.bins = None if bins is None else whole_number(bins, "bins", 1, MAX_BINS, "None or ")
-        if step is not None and not callable(step):
+    every: int | str = "auto"
+    include: Patterns | None = None
+    exclude: Patterns | None = None
+    bins: int | None = None
+    step: Callable[[], int] | None = None
+    start_step: int = 0
+    when: str = "update"
+    all_ranks: bool = False
+    weights: bool = False
+    updates: bool = False
+    activations: bool | Patterns = False
+    guard: bool = False
+
+    included: Matcher | None = field(init=False)
+    excluded: Matcher | None = field(init=False)
+    layers: Matcher | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.every != "auto":
+            self.every = whole_number(self.every, "every", 1, also="'auto' or ")
+        if self.bins is not None:
+            self.bins = whole_number(self.bins, "bins", 1, MAX_BINS, "None or ")
+        if self.step is not None and not callable(self.step):
             raise TypeError(
                 f"step must be a callable that returns your step, as in step=lambda: i; got "
-                f"{step!r}. To start counting from a number, pass start_step."
+                f"{self.step!r}. To start counting from a number, pass start_step."
             )
-        self.step = step
-        self.start_step = whole_number(start_step, "start_step", 0)
-        if step is not None and start_step:
+        self.start_step = whole_number(self.start_step, "start_step", 0)
+        if self.step is not None and self.start_step:
             raise ValueError("pass either step, your own count, or start_step, but not both")
-        if when not in ("update", "backward"):
-            raise ValueError(f"when must be 'update' or 'backward'; got {when!r}")
-        self.when = when
-        self.all_ranks = switch(all_ranks, "all_ranks")
-        self.weights = switch(weights, "weights")
-        self.updates = switch(updates, "updates")
-        self.guard = switch(guard, "guard")
-        self.activations = activations is not False
-        self.layers = None if isinstance(activations, bool) else matcher(activations, "activations")
+        if self.when not in ("update", "backward"):
+            raise ValueError(f"when must be 'update' or 'backward'; got {self.when!r}")
+        for option, kind in self.__annotations__.items():
+            if kind == "bool" and not isinstance(value := getattr(self, option), bool):
+                raise TypeError(f"{option} must be True or False; got {value!r}")
+        self.included = None if self.include is None else matcher(self.include, "include")
+        self.excluded = None if self.exclude is None else matcher(self.exclude, "exclude")
+        is_switch = isinstance(self.activations, bool)
+        self.layers = None if is_switch else matcher(self.activations, "activations")  # type: ignore[arg-type]
+
+    @property
+    def selection_may_change(self) -> bool:
+        """A callable may answer differently from one step to the next."""
+        return callable(self.include) or callable(self.exclude)
 
     def selects(self, name: str) -> bool:
-        included = self.include is None or self.include(name)
-        return included and not (self.exclude is not None and self.exclude(name))
-
-    def is_due(self, step: int) -> bool:
-        return step % (self.every or (1 if step < 10 else 10 if step <= 1000 else 100)) == 0
+        included = self.included is None or self.included(name)
+        return included and not (self.excluded is not None and self.excluded(name))

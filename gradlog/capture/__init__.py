@@ -1,1 +1,1 @@
-"""From the events of a training loop to one record per logged step. Knows no framework."""
+"""What measures work with: a model's tensors, reads of them, and the record that they fill."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +13,7 @@ class TrainerLogging:
     """Takes GradLogger's arguments. With no `writer`, the trainer's own is used."""
 
     def __init__(self, writer: Any = None, *, name: str | None = None, **options: Any) -> None:
-        arguments = inspect.signature(GradLogger).bind(writer, **options)
-        arguments.apply_defaults()
-        self._checked = Options(**arguments.kwargs)  # a mistake shows now, not when training starts
+        self._checked = Options(**options)  # a mistake shows now, not when training starts
         self._writer, self._name, self._options = writer, name, options
         self._logger: GradLogger | None = None
 

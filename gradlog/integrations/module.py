@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from gradlog.integrations.base import TrainerLogging
+from gradlog.loop.schedule import is_due
 
 
 class GradlogCallback(TrainerLogging):
@@ -21,7 +22,7 @@ class GradlogCallback(TrainerLogging):
             options = self._checked
             first = options.step() if options.step else options.start_step or _batches_before(fit)
             logger = self._start(fit["self"], lambda: None, start_step=first)
-            if options.is_due(first):
+            if is_due(options.every, first):
                 logger.log(fit["self"], first)
             logger.load_state_dict(
                 {"models": {self._name or "": {"step": first + 1, "overflows": 0}}}

@@ -6,61 +6,119 @@ and that array receives the output's gradient.
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from typing import Any
 
 import mxnet as mx
 
-from gradlog.capture.attachment import Attachment
-from gradlog.capture.containment import contained
-from gradlog.capture.selection import LayerNames
-from gradlog.capture.source import Item
-from gradlog.format.record import ACTIVATION
-from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh, plain
+from gradlog.attachment.attachment import Attachment
+from gradlog.capture.layers import LayerNames
+from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh, plain, variables_behind, wait_on_host
+from gradlog.frameworks.watcher import never_raises
 from gradlog.kernels.mxnet import kernels
+from gradlog.nesting import arrays, replace_arrays
+from gradlog.patches import Function, Hooks, Patch
+
+# A forward pass that no backward follows leaves its taps behind, so only the latest are kept.
+MOST_RECORDINGS = 16
+
+
+class _Thread(threading.local):
+    recording = object()  # replaced whenever this thread enters `autograd.record()`
+
+
+_thread = _Thread()
 
 
 class ActivationWatcher:
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
-        self._names = LayerNames(attachment.source, attachment.options)
-        self._taps: list[tuple[str, NDArray]] = []
+        self._names = LayerNames(attachment.model)
+        self._taps: deque[list[tuple[str, NDArray]]] = deque(maxlen=MOST_RECORDINGS)
+        self._recording: object = None
         self._past_trainable = False
+        _hooks.add(self)
 
-    @contained
+    def stop(self) -> None:
+        _hooks.remove(self)
+
     def tap(self, block: Any, output: Any) -> Any:
-        """The output to use in place of `output`, or None to leave it."""
-        if not mx.autograd.is_recording() or not self.attachment.may_log_next():
+        """The output to use in place of `output`."""
+        name = self._names.find(block, self.attachment.tracker.upcoming)
+        tapped = None if name is None else self._tap(name, output)
+        return output if tapped is None else tapped
+
+    def collect(self) -> list[tuple[str, NDArray]]:
+        """Takes the gradients of the taps that the last backward pass reached."""
+        reached = [
+            (name, zero.grad) for taps in self._taps for name, zero in taps if is_fresh(zero)
+        ]
+        for taps in self._taps:
+            taps[:] = [(name, zero) for name, zero in taps if not is_fresh(zero)]
+        self._past_trainable = False
+        wait_on_host([gradient for _, gradient in reached])
+        return reached
+
+    def forget(self) -> None:
+        self._taps.clear()
+        self._recording, self._past_trainable = None, False
+
+    @never_raises
+    def _tap(self, name: str, output: Any) -> Any:
+        if not self.attachment.may_log_next():
             return None
         # A tap before the first trainable layer would send backward through operators that it
         # never reaches otherwise, and that may have no gradient.
-        self._past_trainable = self._past_trainable or any(
-            each.grad_req != "null" for each in block.collect_params().values()
-        )
-        name = self._names.find(block, self.attachment.steps.upcoming)
-        return self._tapped(name, output) if name is not None and self._past_trainable else None
+        self._past_trainable = self._past_trainable or _follows_trainable(output)
+        if not self._past_trainable:
+            return None
+        if self._recording is not _thread.recording:
+            self._recording = _thread.recording
+            self._taps.append([])
+        return replace_arrays(output, mx.nd.NDArray, lambda _, array: self._tapped(name, array))
 
-    def collect(self) -> list[Item]:
-        """Takes the taps that the last backward pass reached."""
-        items = [Item(ACTIVATION, name, zero.grad) for name, zero in self._taps if is_fresh(zero)]
-        self._taps = [(name, zero) for name, zero in self._taps if not is_fresh(zero)]
-        self._past_trainable = False
-        return items
-
-    def forget(self) -> None:
-        self._taps, self._past_trainable = [], False
-
-    def _tapped(self, name: str, output: Any) -> Any:
-        if type(output) in (list, tuple):
-            return type(output)(self._tapped(name, part) for part in output)
-        if type(output) is dict:
-            return {key: self._tapped(name, part) for key, part in output.items()}
-        is_dense = isinstance(output, mx.nd.NDArray) and output.stype == "default"
-        if not is_dense or "float" not in kernels.dtype_name(output):
+    def _tapped(self, name: str, output: NDArray) -> NDArray:
+        if plain(output).stype != "default" or "float" not in kernels.dtype_name(output):
             return output
         with mx.autograd.pause():
             zero = mx.nd.zeros_like(plain(output))
         zero.attach_grad()
-        self._taps.append((name, zero))
+        self._taps[-1].append((name, zero))
         # `+` broadcasts, which drops MKLDNN's layout and so changes the rounding of what follows.
         tapped = mx.nd.elemwise_add(plain(output), zero)
         return tapped.as_np_ndarray() if isinstance(output, mx.np.ndarray) else tapped
+
+
+def _follows_trainable(output: Any) -> bool:
+    """The graph calls an array that gets a gradient "var" and a number."""
+    variables = variables_behind(list(arrays(output, mx.nd.NDArray).values()))
+    return any(name.startswith("var") for name in variables)
+
+
+def _wrap_call(call: Function) -> Function:
+    def observed(block: Any, *args: Any, **kwargs: Any) -> Any:
+        output = call(block, *args, **kwargs)
+        if mx.autograd.is_recording():
+            for watcher in _hooks.listeners:
+                output = watcher.tap(block, output)
+        return output
+
+    return observed
+
+
+def _wrap_scope(enter: Function) -> Function:
+    """Private API: the scope behind `autograd.record()`, however that was imported."""
+
+    def observed(scope: Any) -> Any:
+        if scope._enter_is_record:
+            _thread.recording = object()
+        return enter(scope)
+
+    return observed
+
+
+_hooks: Hooks[ActivationWatcher] = Hooks(
+    Patch(mx.gluon.Block, "__call__", _wrap_call),
+    Patch(type(mx.autograd.record()), "__enter__", _wrap_scope),
+)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
 
-from gradlog.capture.source import Item, LoopError, Reading, Source, known_finite, start_reading
-from gradlog.format.record import Skip
+from gradlog.capture.model import LoopError, Model, Selection, Values
+from gradlog.capture.reading import Reading, split_skips
+from gradlog.format.record import skip
+from gradlog.format.sketch import Floats
+from gradlog.kernels.future import Future
 from gradlog.kernels.mxnet import Sum, kernels
 
 NDArray = Any
@@ -34,11 +38,6 @@ def is_fresh(array: NDArray) -> bool:
     return bool(array._fresh_grad)
 
 
-def set_fresh(array: NDArray, fresh: bool) -> None:
-    """Private API, as `is_fresh`."""
-    array._fresh_grad = fresh
-
-
 def sums_in_place(updater: Any) -> bool:
     """Private API: whether a Trainer or Module leaves the contexts' sum in every context."""
     return bool(updater._kvstore) and not updater._update_on_kvstore
@@ -49,20 +48,34 @@ def updates_on_kvstore(updater: Any) -> bool:
     return bool(updater._kvstore) and bool(updater._update_on_kvstore)
 
 
-def _arrays_when_ready(items: Sequence[Item]) -> list[NDArray]:
+def variables_behind(heads: Any) -> set[str]:
+    """The names, in the recorded graph, of the arrays that a pass from `heads` reaches."""
+    names = set()
+    for head in heads if isinstance(heads, (list, tuple)) else [heads]:
+        with contextlib.suppress(mx.MXNetError):  # it is in no graph
+            names.update(mx.autograd.get_symbol(head).list_inputs())
+    return names
+
+
+def _addends(values: Values) -> list[NDArray]:
+    arrays = split_skips(values)[1]
+    return [part for each in arrays for part in (each.addends if isinstance(each, Sum) else [each])]
+
+
+def wait_on_host(values: Values) -> None:
     """MXNet raises an operator's error once, to whoever waits first, so we must pass it on."""
-    arrays = [item.value for item in items if not isinstance(item.value, Skip)]
     try:
-        for array in arrays:
-            for part in array.addends if isinstance(array, Sum) else [array]:
-                if part.context.device_type != "gpu":
-                    part.wait_to_read()
+        for array in _addends(values):
+            if array.context.device_type != "gpu":
+                array.wait_to_read()
     except mx.MXNetError as error:
         raise LoopError from error
-    return arrays
 
 
-class ArraySource(Source):
+class ArrayModel(Model):
+    kernels = kernels
+    frozen = skip("grad_req_null")
+
     def copy(self, weight: NDArray) -> NDArray:
         with mx.autograd.pause():
             return plain(weight).copy()
@@ -71,21 +84,23 @@ class ArraySource(Source):
         with mx.autograd.pause():
             return mx.nd.elemwise_sub(plain(weight), copy, out=copy)
 
-    def read(self, items: Sequence[Item], bins: int | None = None) -> Reading:
-        _arrays_when_ready(items)
-        return start_reading(items, bins, kernels.sketch, kernels.dtype_name)
+    def on_host(self, values: Values) -> bool:
+        return all(each.context.device_type != "gpu" for each in _addends(values))
 
-    def known_finite(self, items: Sequence[Item]) -> bool:
-        return known_finite(kernels, _arrays_when_ready(items))
+    def sketch(
+        self, kind: str, selection: Selection, values: Values, bins: int | None = None
+    ) -> Reading:
+        wait_on_host(values)
+        return super().sketch(kind, selection, values, bins)
 
-    def on_host(self, parameter: Any) -> bool:
-        weight = self.weight(parameter)
-        return isinstance(weight, Skip) or weight.context.device_type != "gpu"
+    def norms(self, values: Values) -> Future[Floats]:
+        wait_on_host(values)
+        return super().norms(values)
 
     def warn_if_distributed(self, updater: Any) -> None:
         """Private API: the kvstore of a Trainer or Module is not public."""
         if updater._kvstore and "dist" in updater._kvstore.type:
-            self.warn(
+            self.notices.warn(
                 "distributed kvstore",
                 "with a distributed kvstore, every attached worker writes, and what it logs may "
                 "be its own gradient: the sum over workers is not logged when the update runs on "

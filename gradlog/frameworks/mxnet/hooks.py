@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import Any
 
 import mxnet as mx
 
-from gradlog.capture.source import UNSCALED, Scaling
-from gradlog.frameworks.mxnet.arrays import updates_on_kvstore
-from gradlog.frameworks.patches import Listeners
-
-if TYPE_CHECKING:
-    from gradlog.frameworks.mxnet.activations import ActivationWatcher
-    from gradlog.frameworks.mxnet.loop import LoopWatcher
-
-Function = Callable[..., Any]
-
-
-def parameters_of(trainer: Any) -> list[Any]:
-    """Private API: a Trainer does not expose its parameters."""
-    return getattr(trainer, "_params", [])
+from gradlog.frameworks.mxnet.arrays import updates_on_kvstore, variables_behind
+from gradlog.frameworks.watcher import owner_of_step
+from gradlog.loop.events import UNSCALED, Scaling
+from gradlog.patches import Function, Hooks, Patch
 
 
 def _amp_state(trainer: Any) -> tuple[Any, Scaling]:
@@ -32,7 +22,8 @@ def _amp_state(trainer: Any) -> tuple[Any, Scaling]:
 
 
 def _gradients_ready(trainer: Any, scaling: Scaling) -> None:
-    for watcher in watchers.all:
+    hooks.mend()
+    for watcher in hooks.listeners:
         watcher.gradients_ready(trainer, scaling)
 
 
@@ -43,7 +34,7 @@ def _wrap_allreduce(allreduce: Function) -> Function:
         if updates_on_kvstore(trainer):
             _gradients_ready(trainer, _amp_state(trainer)[1])
         allreduce(trainer)
-        for watcher in watchers.all:
+        for watcher in hooks.listeners:
             watcher.after_allreduce(trainer)
 
     return observed
@@ -73,43 +64,49 @@ def _wrap_update(update: Function) -> Function:
                 update(trainer, *args, **kwargs)
             finally:
                 del scaler.has_overflow
-        for watcher in watchers.all:
+        for watcher in hooks.listeners:
             watcher.after_update(trainer)
 
     return observed
 
 
+def follow_steps_of(optimizer: Any) -> None:
+    """Wraps the `step` of an optimizer that is no Trainer."""
+    if not isinstance(optimizer, mx.gluon.Trainer):
+        owner = owner_of_step(optimizer)
+        bound_to = optimizer if owner is optimizer else None
+        hooks.wrap(owner, "step", functools.partial(_wrap_step, bound_to))
+
+
+def _wrap_step(bound_to: Any, step: Function) -> Function:
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        optimizer = args[0] if bound_to is None else bound_to
+        _gradients_ready(optimizer, UNSCALED)
+        result = step(*args, **kwargs)
+        for watcher in hooks.listeners:
+            watcher.after_update(optimizer)
+        return result
+
+    return observed
+
+
 def _wrap_backward(backward: Function) -> Function:
-    def observed(*args: Any, **kwargs: Any) -> None:
-        watching = [watcher for watcher in watchers.all if watcher.enter_backward()]
-        try:
-            backward(*args, **kwargs)
-        finally:
-            for watcher in reversed(watching):  # each restores what the one before it saw
-                watcher.leave_backward()
+    def observed(heads: Any, *args: Any, **kwargs: Any) -> None:
+        hooks.mend()
+        listeners = [each for each in hooks.listeners if each.attachment.uses_backward]
+        variables = variables_behind(heads) if listeners else set()
+        watching = [each for each in listeners if each.enter_backward(variables)]
+        backward(heads, *args, **kwargs)
+        for watcher in watching:
+            watcher.leave_backward()
 
-    return observed
-
-
-def _wrap_call(call: Function) -> Function:
-    def observed(block: Any, *args: Any, **kwargs: Any) -> Any:
-        output = call(block, *args, **kwargs)
-        for watcher in activation_watchers.all:
-            tapped = watcher.tap(block, output)
-            output = output if tapped is None else tapped
-        return output
-
-    return observed
+    # `autograd.backward` may be given its heads by name.
+    return lambda *args, **kwargs: observed(*args or [kwargs.pop("heads")], **kwargs)
 
 
-watchers: Listeners[LoopWatcher] = Listeners(
-    [
-        (mx.gluon.Trainer, "_allreduce_grads", _wrap_allreduce),
-        (mx.gluon.Trainer, "_update", _wrap_update),
-        (mx.nd.NDArray, "backward", _wrap_backward),
-        (mx.autograd, "backward", _wrap_backward),
-    ]
-)
-activation_watchers: Listeners[ActivationWatcher] = Listeners(
-    [(mx.gluon.Block, "__call__", _wrap_call)]
+hooks: Hooks[Any] = Hooks(
+    Patch(mx.gluon.Trainer, "_allreduce_grads", _wrap_allreduce),
+    Patch(mx.gluon.Trainer, "_update", _wrap_update),
+    Patch(mx.nd.NDArray, "backward", _wrap_backward),
+    Patch(mx.autograd, "backward", _wrap_backward),
 )

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mxnet as mx
 
-from gradlog.capture.attachment import Attachment
-from gradlog.capture.containment import contained
+from gradlog.attachment.attachment import Attachment
+from gradlog.capture.model import Values
 from gradlog.format.record import Skip, skip
-from gradlog.frameworks.mxnet.arrays import ArraySource, NDArray, sums_in_place, total
-from gradlog.frameworks.patches import Listeners
+from gradlog.frameworks.mxnet.arrays import ArrayModel, NDArray, sums_in_place, total
+from gradlog.frameworks.watcher import Hints, Watcher, never_raises
+from gradlog.loop import events
+from gradlog.notices import Notices
+from gradlog.options import Options
+from gradlog.patches import Hooks, Patch
 
 
 def _active(module: Any) -> Any:
@@ -37,76 +41,93 @@ def _are_equal(first: NDArray, second: NDArray) -> bool:
     return not (first != second.as_in_context(first.context)).max().asscalar()
 
 
-class ModuleSource(ArraySource):
+class ModuleModel(ArrayModel):
     """A parameter is its interned name, since a Module has no objects for them."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, options: Options, notices: Notices) -> None:
         if not isinstance(module, (mx.module.Module, mx.module.BucketingModule)):
             raise TypeError(f"attach the Modules inside this {type(module).__name__}, one by one")
-        super().__init__(module)
-        self._before_update = False
+        super().__init__(module, options, notices)
+        self.is_before_update = False
 
-    def parameters(self) -> list[tuple[str, str]]:
-        module = _active(self.model())
-        return [] if module is None else [(name, sys.intern(name)) for name in _names(module)[0]]
+    def named_parameters(self) -> tuple[list[str], list[str]]:
+        module = _active(self.get())
+        names = [] if module is None else list(map(sys.intern, _names(module)[0]))
+        return names, names
 
     def layers(self) -> list[tuple[str, Any, bool]]:
         return []
 
-    def untrainable(self, parameter: str) -> Skip | None:
-        return skip("grad_req_null") if parameter in _names(_active(self.model()))[1] else None
+    def trainable(self, parameters: Sequence[str]) -> list[bool]:
+        fixed = set(_names(_active(self.get()))[1]) if parameters else set()
+        return [name not in fixed for name in parameters]
 
-    def gradient(self, parameter: str) -> NDArray | Skip:
-        module = _active(self.model())
-        gradients = _arrays(module, parameter)[1]
-        if not gradients or gradients[0] is None:
-            return skip("no_gradient")
-        # `log` may come before or after the update, which leaves the sum in every context.
-        could_be_summed = sums_in_place(module) and not self._before_update
-        is_summed = could_be_summed and all(_are_equal(gradients[0], g) for g in gradients[1:])
-        return gradients[0] if is_summed else total(gradients)
+    def gradients(self, parameters: Sequence[str]) -> Values:
+        flags = zip(parameters, self.trainable(parameters))
+        return [self._gradient(name) if trains else self.frozen for name, trains in flags]
 
-    def weight(self, parameter: str) -> NDArray | Skip:
-        weights = _arrays(_active(self.model()), parameter)[0]
-        return weights[0] if weights else skip("uninitialized")
-
-    def listen(self, attachment: Attachment) -> None:
-        self.attachment = attachment
-        _sources.add(self)
-        if attachment.options.activations:
-            self.warn("activations", "a Module's hidden layers are seen only by gradlog.probe.")
-
-    def stop(self) -> None:
-        _sources.remove(self)
+    def weights(self, parameters: Sequence[str]) -> Values:
+        per_context = (_arrays(_active(self.get()), name)[0] for name in parameters)
+        return [weights[0] if weights else skip("uninitialized") for weights in per_context]
 
     def optimizer_exists(self) -> bool:
         return True
 
-    @contained
-    def before_update(self, module: Any) -> None:
-        self.warn_if_distributed(module)
-        handles = [handle for _, handle in self.parameters()]
-        self._before_update = True
-        try:
-            self.attachment.before_update(frozenset(map(id, handles)), lambda: handles)
-        finally:
-            self._before_update = False
+    def _gradient(self, name: str) -> NDArray | Skip:
+        module = _active(self.get())
+        gradients = _arrays(module, name)[1]
+        if not gradients or gradients[0] is None:
+            return skip("no_gradient")
+        # `log` may come before or after the update, which leaves the sum in every context.
+        could_be_summed = sums_in_place(module) and not self.is_before_update
+        is_summed = could_be_summed and all(_are_equal(gradients[0], g) for g in gradients[1:])
+        return gradients[0] if is_summed else total(gradients)
 
-    @contained
+
+class ModuleWatcher(Watcher[ModuleModel]):
+    def __init__(self, attachment: Attachment, hints: Hints) -> None:
+        if hints.optimizers:
+            raise ValueError("a Module makes its own updates, so attach it without optimizer=")
+        super().__init__(attachment, hints)
+        attachment.expect_optimizer()
+
+    def start(self) -> None:
+        _hooks.add(self)
+        if self.attachment.options.activations is not False:
+            self.model.notices.warn(
+                "activations", "a Module's hidden layers are seen only by gradlog.probe."
+            )
+
+    def stop(self) -> None:
+        _hooks.remove(self)
+
+    @never_raises
+    def before_update(self, module: Any) -> None:
+        model = self.model
+        model.warn_if_distributed(module)
+        if not model.plan.keys:  # a BucketingModule has no names until it is bound
+            model.refresh()
+        model.is_before_update = True
+        try:
+            self.attachment.handle(events.UpdateBegins(model.plan.keys, model.select_all))
+        finally:
+            model.is_before_update = False
+
+    @never_raises
     def after_update(self) -> None:
-        self.attachment.after_update(lambda: [handle for _, handle in self.parameters()])
+        self.attachment.handle(events.UpdateEnded(self.model.select_all))
 
 
 def _wrap_update(update: Callable[[Any], None]) -> Callable[[Any], None]:
     def observed(module: Any) -> None:
-        own = [source for source in _sources.all if _active(source.model()) is module]
-        for source in own:
-            source.before_update(module)
+        own = [each for each in _hooks.listeners if _active(each.model.get()) is module]
+        for watcher in own:
+            watcher.before_update(module)
         update(module)
-        for source in own:
-            source.after_update()
+        for watcher in own:
+            watcher.after_update()
 
     return observed
 
 
-_sources: Listeners[ModuleSource] = Listeners([(mx.module.Module, "update", _wrap_update)])
+_hooks: Hooks[ModuleWatcher] = Hooks(Patch(mx.module.Module, "update", _wrap_update))

@@ -7,26 +7,21 @@ with them, and `register_full_backward_hook` changes the graph.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradlog.capture.containment import contained
-from gradlog.capture.selection import LayerNames
-from gradlog.capture.source import Item
-from gradlog.format.record import ACTIVATION
-from gradlog.frameworks.pytorch.loop import LoopWatcher
+from gradlog.attachment.attachment import Attachment
+from gradlog.capture.layers import LayerNames
+from gradlog.frameworks.pytorch.backward import BackwardEvents
+from gradlog.frameworks.pytorch.hooks import running_pass
+from gradlog.frameworks.pytorch.model import TorchModel
 from gradlog.frameworks.pytorch.shards import local
-
-
-def tensors_in(output: Any) -> Iterator[torch.Tensor]:
-    if isinstance(output, torch.Tensor):
-        yield output
-    elif isinstance(output, (Mapping, list, tuple)):
-        for part in output.values() if isinstance(output, Mapping) else output:
-            yield from tensors_in(part)
+from gradlog.frameworks.watcher import never_raises
+from gradlog.loop import events
+from gradlog.nesting import arrays
+from gradlog.patches import Hooks
 
 
 def _whole_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -37,33 +32,35 @@ def _whole_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 class ActivationWatcher:
-    def __init__(self, loop: LoopWatcher) -> None:
-        self.attachment = loop.attachment
-        self.called: set[str] = set()
-        self._loop = loop
-        self._names = LayerNames(self.attachment.source, self.attachment.options)
-        # It warns that such hooks fire once more, for the wrapper, which is not one of our layers.
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-        self._handle = nn.modules.module.register_module_forward_hook(self._on_forward)
+    def __init__(self, attachment: Attachment, model: TorchModel, backward: BackwardEvents) -> None:
+        self.attachment = attachment
+        self._model, self._backward = model, backward
+        self._names = LayerNames(model)
+        self._took_early = False  # before the pass was known to reach a parameter
+        _hooks.add(self)
 
     def stop(self) -> None:
-        self._handle.remove()
+        _hooks.remove(self)
 
-    def _on_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    def on_forward(self, module: nn.Module, output: Any) -> None:
+        if self.attachment.is_idle:
             return
-        if not self.attachment.delivery.is_inherited:
-            self._watch(module, output)
-
-    @contained
-    def _watch(self, module: nn.Module, output: Any) -> None:
-        attachment = self.attachment
-        if torch.jit.is_tracing() or not attachment.may_log_next():
-            return
-        name = self._names.find(module, attachment.steps.upcoming)
+        name = self._names.find(module, self.attachment.tracker.upcoming)
         if name is not None:
-            self.called.add(name)
-            for tensor in {id(each): each for each in tensors_in(output)}.values():
+            self._watch(name, output)
+
+    def passed_by(self) -> None:
+        if self._took_early:
+            self._took_early = False
+            self.attachment.run(self.attachment.handle, events.BackwardAbandoned())
+
+    @never_raises
+    def _watch(self, name: str, output: Any) -> None:
+        if self.attachment.may_log_next():
+            self._model.called_layers.add(name)
+            for tensor in {
+                id(each): each for each in arrays(output, torch.Tensor).values()
+            }.values():
                 if tensor.requires_grad:
                     self._hook(name, tensor)
 
@@ -89,8 +86,49 @@ class ActivationWatcher:
         if base is not None:
             base.register_hook(on_base)
 
-    @contained
+    @never_raises
     def _take(self, name: str, gradient: torch.Tensor | None) -> None:
-        # `autograd.grad`, as for a gradient penalty, also runs hooks but trains nothing.
-        if gradient is not None and self._loop.in_backward:
-            self.attachment.activation([Item(ACTIVATION, name, local(gradient))])
+        if gradient is None:
+            return
+        self._took_early = not self._backward.is_running
+        if self._took_early:
+            # `autograd.grad`, as for a gradient penalty, also runs hooks but trains nothing.
+            backward = running_pass()
+            if backward is None or all(
+                each.attachment is not self.attachment for each in backward.waiting
+            ):
+                return
+        self.attachment.handle(events.LayerGradient(name, local(gradient)))
+
+
+def _on_forward(module: nn.Module, inputs: Any, output: Any) -> None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or torch.jit.is_tracing():
+        return
+    for watcher in _hooks.listeners:
+        watcher.on_forward(module, output)
+
+
+class _ForwardHook:
+    _handle: Any = None
+    _filters: list[Any]
+
+    def install(self) -> None:
+        if self._handle is None:
+            self._handle = nn.modules.module.register_module_forward_hook(_on_forward)
+            before = warnings.filters[:]
+            # It warns that such hooks fire once more, for the wrapper, which is none of our layers.
+            warnings.filterwarnings(
+                "ignore", r"Using `torch.compile\(module\)` when there are global"
+            )
+            self._filters = [each for each in warnings.filters if each not in before]
+
+    def can_remove(self) -> bool:
+        return True
+
+    def remove(self) -> None:
+        self._handle.remove()
+        self._handle = None
+        warnings.filters[:] = [each for each in warnings.filters if each not in self._filters]  # type: ignore[index]
+
+
+_hooks: Hooks[ActivationWatcher] = Hooks(_ForwardHook())

@@ -15,15 +15,21 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gradlog.capture.rows import Entry, Sketch
-from gradlog.capture.source import Item
-from gradlog.format.record import Skip, skip
+from gradlog.format.record import Entry, Skip, skip
 from gradlog.format.sketch import SLOTS, Floats
 from gradlog.format.table import Table
 from gradlog.kernels.pytorch import kernels
 
 REPLICATED, SHARDED, PARTIAL = range(3)
 _SUM, _MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
+
+
+class Item(NamedTuple):
+    """A DTensor to read, or why this rank has none."""
+
+    name: str
+    parameter: Any
+    value: Any
 
 
 class _Axis(NamedTuple):
@@ -50,18 +56,18 @@ def placement_codes(tensor: Any) -> list[int]:
     ]
 
 
-def true_everywhere(value: bool, items: Sequence[Item]) -> bool:
+def true_everywhere(value: bool, parameters: Sequence[Any]) -> bool:
     doubt = np.array([float(not value)])
-    for axis in _axes(items):
+    for axis in _axes(parameters):
         doubt = axis.reduce(doubt, _MAX)
     return not doubt[0]
 
 
-def read_merged(items: Sequence[Item], shards: list[Any], bins: int | None) -> list[Entry]:
+def read_merged(
+    kind: str, items: Sequence[Item], shards: list[Any], bins: int | None
+) -> tuple[tuple[Entry, ...], Table]:
     """Each item's whole tensor, on every rank. `shards` holds this rank's values."""
-    if not items:
-        return []
-    axes = _axes(items)
+    axes = _axes([item.parameter for item in items])
     codes = _agree_on_placements(items, axes)
     for axis, column in zip(axes, codes.T):
         _add_up(axis, items, shards, np.flatnonzero(column == PARTIAL).tolist())
@@ -72,8 +78,9 @@ def read_merged(items: Sequence[Item], shards: list[Any], bins: int | None) -> l
     present = [row for row, shard in enumerate(shards) if shard is not None]
     sums, extremes = np.zeros((len(items), SLOTS + 2)), np.full((len(items), 2), -np.inf)
     try:
-        counted, own = kernels.sketch([shards[row] for row in present]).result().dense()
-        sums[present], extremes[present] = np.hstack([counted, own[:, 2:]]), own[:, :2] * [-1, 1]
+        counts, moments = kernels.sketch([shards[row] for row in present]).result().dense()
+        sums[present] = np.column_stack([counts, moments[:, 2:]])
+        extremes[present] = moments[:, :2] * [-1, 1]
     except Exception as error:  # raised below, once the other ranks no longer wait for this one
         failure = error
     for axis, rows in sharded:
@@ -83,26 +90,27 @@ def read_merged(items: Sequence[Item], shards: list[Any], bins: int | None) -> l
     table = Table.from_dense(sums[:, :SLOTS].astype(np.int64), moments)
 
     if bins is not None:
-        counts = np.zeros((len(items), bins))
+        binned = np.zeros((len(items), bins))
+        ranged = [row for row in present if table.min[row] < table.max[row]]
         try:
-            counts[present] = kernels.sketch_within(
-                [shards[r] for r in present], table.min[present], table.max[present], bins
-            )
+            own = [shards[row] for row in ranged]
+            binned[ranged] = kernels.sketch_within(own, table.min[ranged], table.max[ranged], bins)
         except Exception as error:
             failure = error
         for axis, rows in sharded:
-            counts[rows] = axis.reduce(counts[rows], _SUM)
-        table = table.with_bins(counts)
+            binned[rows] = axis.reduce(binned[rows], _SUM)
+        table = table.with_bins(binned.astype(np.int64))
     if failure is not None:
         raise failure
-    return [_entry(item, Sketch(table, row)) for row, item in enumerate(items)]
+    entries = tuple(_entry(kind, item, count) for item, count in zip(items, table.count.tolist()))
+    return entries, table.take(np.flatnonzero([entry.skip is None for entry in entries]))
 
 
-def _axes(items: Sequence[Item]) -> list[_Axis]:
+def _axes(parameters: Sequence[Any]) -> list[_Axis]:
     """In order of first use, which every rank agrees on."""
     axes: dict[Any, _Axis] = {}
-    for row, item in enumerate(items):
-        mesh = item.parameter.device_mesh
+    for row, parameter in enumerate(parameters):
+        mesh = parameter.device_mesh
         for dimension, size in enumerate(mesh.shape):
             if size > 1:
                 group = mesh.get_group(dimension)
@@ -146,11 +154,11 @@ def _add_up(
         shards[row] = total
 
 
-def _entry(item: Item, sketch: Sketch) -> Entry:
+def _entry(kind: str, item: Item, count: int) -> Entry:
     shape = tuple(item.parameter.shape)
-    outcome: Sketch | Skip = sketch
-    if not sketch.count and isinstance(item.value, Skip):
-        outcome = item.value
-    elif sketch.count != math.prod(shape):
-        outcome = skip("unreadable", "some ranks have no values for their shard")
-    return Entry(item.kind, item.name, outcome, shape, kernels.dtype_name(item.parameter))
+    if not count and isinstance(item.value, Skip):
+        return Entry(kind, item.name, skip=item.value)
+    if count != math.prod(shape):
+        reason = skip("unreadable", "some ranks have no values for their shard")
+        return Entry(kind, item.name, skip=reason)
+    return Entry(kind, item.name, shape, kernels.dtype_name(item.parameter))

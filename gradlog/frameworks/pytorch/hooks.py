@@ -1,4 +1,4 @@
-"""The process-wide hooks, which pass each event to every attached model.
+"""The process-wide hooks. What belongs to a call in progress is kept for each thread.
 
 Whatever keeps count runs under `torch.compiler.disable`, or a compiled step would be compiled
 again each time a counter moved.
@@ -7,9 +7,11 @@ again each time a counter moved.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import skip_code
@@ -19,160 +21,193 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradlog.capture.source import UNSCALED, Scaling
-from gradlog.frameworks.patches import Listeners
-
-if TYPE_CHECKING:
-    from gradlog.frameworks.pytorch.loop import LoopWatcher
+from gradlog.frameworks.pytorch import calls, scalers
+from gradlog.frameworks.pytorch.calls import StepCall
+from gradlog.frameworks.pytorch.passes import BackwardPass, in_backward, running_node
+from gradlog.frameworks.watcher import owner_of_step
+from gradlog.loop.events import UNSCALED, Scaling
+from gradlog.patches import WRAPPER_CODE, Function, Hooks, Patch
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _OWN_HOOK = "gradlog"
 
 
-def in_backward() -> bool:
-    """Private API: nothing public says whether the autograd engine is running this code."""
-    return torch._C._current_graph_task_id() != -1
+class _Thread(threading.local):
+    step: StepCall | None = None
+    scaler_step: scalers.ScalerStep | None = None
+    backward: BackwardPass | None = None
+    unspent_scale: torch.Tensor | None = None  # of the loss that the next pass starts from
+
+
+_thread = _Thread()
+_passes: list[BackwardPass] = []  # of all threads
+
+
+# The optimizer's step.
 
 
 def _own_pre_hooks(optimizer: Optimizer) -> Any:
-    """Private API: an optimizer's own hooks run after the global ones, and may clip."""
-    return getattr(optimizer, "_optimizer_step_pre_hooks", {})
+    """Private API: an optimizer's own hooks run after the global ones."""
+    return optimizer._optimizer_step_pre_hooks
 
 
-def _scaler_state(scaler: Any, optimizer: Any) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """Private API: the scale and the overflow flags, without the wait of `get_scale()`."""
-    return scaler._scale, list(scaler._found_inf_per_device(optimizer).values())
+def _has_hooked_step(kind: type) -> bool:
+    """Private API: PyTorch marks the `step` of a class when its first optimizer is made."""
+    return getattr(getattr(kind, "step", None), "hooked", False)
 
 
-def steps_on_stack() -> int:
-    """How many `Optimizer.step` calls this thread is inside."""
-    wrapper = Optimizer.profile_hook_step(lambda: None).__code__
-    frame, found = sys._getframe(), 0
-    while frame := frame.f_back:  # type: ignore[assignment]
-        code = frame.f_code
-        found += code.co_filename == wrapper.co_filename and "profile_name" in code.co_varnames
-    return found
+class _GlobalHook:
+    def __init__(self, register: Callable[[Any], Any], hook: Function) -> None:
+        self._register, self._hook = register, hook
+        self._handle: Any = None
+        self.all: dict[int, Any] = {}  # every library's, in the order that they run
 
+    def install(self) -> None:
+        if self._handle is None or self._handle.id not in self.all:
+            self._handle = self._register(self._hook)
+            self.all = self._handle.hooks_dict_ref()
 
-def _number(value: Any, default: float) -> Any:
-    """A float if that takes no wait, else the tensor."""
-    if isinstance(value, torch.Tensor) and not value.is_cpu:
-        return value
-    return default if value is None else float(value)
+    def can_remove(self) -> bool:
+        """A step raises if the hooks change while it has more of them to call."""
+        stacks = sys._current_frames().values()
+        return len(self.all) < 2 or not any(map(calls.hooked_steps_in, stacks))
 
-
-class _ScalerStep:
-    """The `GradScaler.step` call in progress."""
-
-    current: _ScalerStep | None = None
-
-    def __init__(self, scaler: Any, optimizer: Any) -> None:
-        self.scaler, self.optimizer = scaler, optimizer
-        self.reached_optimizer = False
-
-
-def scaling_of(optimizer: Any) -> Scaling:
-    # A fused optimizer gets the gradients still scaled, with these two set for the call.
-    divisor, overflow = (
-        getattr(optimizer, "grad_scale", None),
-        getattr(optimizer, "found_inf", None),
-    )
-    call = _ScalerStep.current
-    if call is None:
-        if overflow is None:
-            return UNSCALED
-        return Scaling(_number(divisor, 1.0), _number(divisor, 1.0), _number(overflow, 0.0))
-    scale, flags = _scaler_state(call.scaler, call.optimizer)
-    if not call.reached_optimizer:  # the scaler has waited for the flags already
-        overflow = sum(float(flag) for flag in flags)
-    return Scaling(_number(scale, 1.0), _number(divisor, 1.0), _number(overflow, 0.0))
+    def remove(self) -> None:
+        self._handle.remove()
 
 
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
-    if not watchers.all:
-        return None
     own_hooks = _own_pre_hooks(optimizer)
-    if own_hooks:
+    if own_hooks or len(_pre_hook.all) > 1:
+        # Any other hook may edit the gradients, so ours goes last.
         own_hooks.pop(_OWN_HOOK, None)
-        own_hooks[_OWN_HOOK] = _after_own_hooks
+        own_hooks[_OWN_HOOK] = _after_other_hooks
         return None
-    return _open_step(optimizer, args, kwargs)
+    return _open_step(optimizer, args, kwargs, is_hooked=True)
 
 
-def _open_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
-    if _ScalerStep.current is not None:
-        _ScalerStep.current.reached_optimizer = True
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        for watcher in watchers.all:
-            watcher.enter_step(optimizer)
+@torch.compiler.disable
+def _after_other_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+    if next(reversed(_own_pre_hooks(optimizer))) == _OWN_HOOK:
+        del _own_pre_hooks(optimizer)[_OWN_HOOK]  # the last one may remove itself as it runs
+    return _open_step(optimizer, args, kwargs, is_hooked=True)
+
+
+def _open_step(optimizer: Any, args: Any, kwargs: Any, is_hooked: bool) -> Arguments | None:
+    hooks.mend()
+    outer = calls.still_running(_thread.step, is_hooked)
+    call = _thread.step = StepCall(optimizer, outer, is_hooked)
+    if scaler_step := _thread.scaler_step:
+        scaler_step.reached_optimizer = call.through_scaler = True
+    if not _enter(call, "grad_scaler" in kwargs):
         return None
-    updating = [watcher for watcher in watchers.all if watcher.enter_step(optimizer, True)]
-    if not updating:
+    key = calls.closure_key(optimizer, args, kwargs) if len(args) > 1 or kwargs else None
+    if key is None:
+        _gradients_ready(call)
         return None
-
-    # The gradients do not exist until the closure has run. LBFGS runs it again at trial points.
-    @functools.wraps(closure)
-    def observed(*closure_args: Any, **closure_kwargs: Any) -> Any:
-        loss = closure(*closure_args, **closure_kwargs)
-        _after_closure(optimizer, updating)
-        return loss
-
-    if len(args) > 1:
-        return (args[0], observed, *args[2:]), kwargs
-    return args, {**kwargs, "closure": observed}
+    # The gradients do not exist until the closure has run.
+    report = functools.partial(_after_closure, call)
+    if isinstance(key, str):
+        return args, {**kwargs, key: calls.ObservedClosure(kwargs[key], report)}
+    return (*args[:key], calls.ObservedClosure(args[key], report), *args[key + 1 :]), kwargs
 
 
-_after_own_hooks = torch.compiler.disable(_open_step)
+def _enter(call: StepCall, gets_scaler: bool = False) -> bool:
+    scaling = functools.partial(
+        scalers.scaling_of, call.optimizer, _thread.scaler_step, gets_scaler
+    )
+    for watcher in hooks.listeners:
+        watcher.enter_step(call, scaling)
+    return bool(call.updates)
 
 
-@torch.compiler.disable
-def _after_closure(optimizer: Optimizer, updating: list[LoopWatcher]) -> None:
-    while updating:
-        updating.pop().after_closure(optimizer)
-
-
-@torch.compiler.disable
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    _own_pre_hooks(optimizer).pop(_OWN_HOOK, None)
-    for watcher in watchers.all:
-        watcher.leave_step(optimizer)
+def _gradients_ready(call: StepCall) -> None:
+    call.passes_when_ready = call.backward_passes
+    for watcher in call.updates:
+        watcher.gradients_ready(call)
 
 
 @torch.compiler.disable
-def _enter_scaler(scaler: Any, optimizer: Any) -> None:
-    _ScalerStep.current = _ScalerStep(scaler, optimizer) if scaler.is_enabled() else None
+def _after_closure(call: StepCall) -> None:
+    call.closure_calls += 1
+    if call.closure_calls == 1:  # LBFGS runs it again at trial points
+        _gradients_ready(call)
 
 
 @torch.compiler.disable
-def _leave_scaler(returned: bool) -> None:
-    call = _ScalerStep.current
-    if returned and call is not None and not call.reached_optimizer:
-        # An overflow, or an optimizer that is no torch.optim.Optimizer and so has no hooks.
-        for watcher in watchers.all:
-            watcher.enter_step(call.optimizer)
-            watcher.leave_step(call.optimizer)
-    _ScalerStep.current = None
+def _after_step(optimizer: Any, args: Any = (), kwargs: Any = None) -> None:
+    call = _thread.step
+    while call is not None and call.optimizer is not optimizer:
+        call = call.outer
+    if call is not None:
+        _thread.step = call.outer
+        _close_step(call)
 
 
-# The scale of the loss that the next backward pass is to start from, if it has one.
-_unspent_scale: list[torch.Tensor] = []
+def _close_step(call: StepCall) -> None:
+    if call.passes_when_ready is None:  # what was taken for a closure was never called
+        _gradients_ready(call)
+    for watcher in call.updates:
+        watcher.leave_step(call)
 
 
-def _wrap_scaler_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
-    """Private API, as `_scaler_state`."""
+def follow_steps_of(optimizer: Any) -> None:
+    """Wraps each `step` of this optimizer that PyTorch's hooks do not cover."""
+    kind = type(optimizer)
+    if not _has_hooked_step(kind):
+        owner = owner_of_step(optimizer)
+        hooks.wrap(owner, "step", functools.partial(_wrap_step, None if owner is kind else owner))
+        return
+    # A subclass may edit the gradients and then call `super().step()`.
+    own_step = inspect.unwrap(kind.step)
+    for base in kind.__mro__[1 : kind.__mro__.index(Optimizer) if Optimizer in kind.__mro__ else 0]:
+        is_other = "step" in vars(base) and inspect.unwrap(vars(base)["step"]) is not own_step
+        if is_other and not _has_hooked_step(base):
+            hooks.wrap(base, "step", functools.partial(_wrap_step, None))
 
+
+def _wrap_step(bound_to: Any, step: Function) -> Function:
+    opening = torch.compiler.disable(_open_step)
+    own = () if bound_to is None else (bound_to,)
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        args, outer = (*own, *args), _current_step()
+        args, kwargs = opening(args[0], args, kwargs, False) or (args, kwargs)
+        try:
+            result = step(*args[len(own) :], **kwargs)
+            _after_step(args[0])
+        finally:
+            _return_to(outer)
+        return result
+
+    return observed
+
+
+@torch.compiler.disable
+def _current_step() -> StepCall | None:
+    return _thread.step
+
+
+@torch.compiler.disable
+def _return_to(call: StepCall | None) -> None:
+    _thread.step = call
+
+
+# The loss scaler.
+
+
+def _wrap_scaler_scale(scale: Function) -> Function:
     def observed(scaler: Any, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
         if not torch.compiler.is_compiling() and scaler.is_enabled():
-            _unspent_scale[:] = [scaler._scale]
+            _thread.unspent_scale = scalers.scale_of(scaler)
         return scaled
 
     return observed
 
 
-def _wrap_scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_scaler_step(step: Function) -> Function:
     def observed(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         _enter_scaler(scaler, optimizer)
         returned = False
@@ -187,54 +222,112 @@ def _wrap_scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @torch.compiler.disable
-def _enter_backward(accumulates: bool) -> list[LoopWatcher]:
-    # Reentrant checkpointing runs backward passes inside a backward pass.
-    if not accumulates or in_backward():
-        return []
-    return [watcher for watcher in watchers.all if watcher.enter_backward()]
+def _enter_scaler(scaler: Any, optimizer: Any) -> None:
+    if scaler.is_enabled():
+        _thread.scaler_step = scalers.ScalerStep(scaler, optimizer)
+        if not _has_hooked_step(type(optimizer)) and hasattr(optimizer, "step"):
+            follow_steps_of(optimizer)
 
 
 @torch.compiler.disable
-def _leave_backward(watching: list[LoopWatcher], returned: bool) -> None:
+def _leave_scaler(returned: bool) -> None:
+    scaler_step = _thread.scaler_step
+    if returned and scaler_step is not None and not scaler_step.reached_optimizer:
+        # After an overflow the scaler does not call an optimizer that is not fused.
+        call = StepCall(scaler_step.optimizer, None, is_hooked=False)
+        call.through_scaler = True
+        _enter(call)
+        _close_step(call)
+    _thread.scaler_step = None
+
+
+# Backward.
+
+
+def running_pass() -> BackwardPass | None:
+    """The pass that this code runs in, if that still looks for a model or began on this thread."""
+    if _thread.backward is not None:
+        return _thread.backward
+    node = running_node()
+    return next((each for each in _passes[:] if node in each.nodes), None)
+
+
+@torch.compiler.disable
+def _enter_backward(args: Any, kwargs: Any) -> BackwardPass | None:
+    """Returns the pass, if this call begins one that some model follows."""
+    if not kwargs.get("accumulate_grad", False):
+        return None
     if in_backward():
+        # Reentrant checkpointing runs backward passes inside a backward pass.
+        if (outer := running_pass()) and outer.waiting:
+            _extend(outer, args, kwargs)
+        return None
+    hooks.mend()
+    call = _thread.step = calls.still_running(_thread.step)
+    while call is not None:
+        call.backward_passes += 1
+        call = call.outer
+    listeners = [watcher for watcher in hooks.listeners if watcher.follows_passes()]
+    if not listeners:
+        _thread.unspent_scale = None
+        return None
+    backward = _thread.backward = BackwardPass(listeners)
+    _passes.append(backward)
+    _extend(backward, args, kwargs)
+    return backward
+
+
+def _extend(backward: BackwardPass, args: Any, kwargs: Any) -> None:
+    """Private API: the arguments of the function behind `backward`."""
+    try:
+        backward.extend(args[0], args[4] if len(args) > 4 else kwargs.get("inputs", ()))
+    except Exception as error:
+        for watcher in backward.waiting:
+            watcher.attachment.notices.fault(error)
+
+
+@torch.compiler.disable
+def _leave_backward(backward: BackwardPass | None, returned: bool) -> None:
+    if backward is None:
         return
-    scale = _unspent_scale.pop() if _unspent_scale else None
-    scaling = UNSCALED if scale is None or not watching else Scaling(_number(scale, 1.0))
-    for watcher in watching:
+    _passes.remove(backward)
+    scale, _thread.unspent_scale, _thread.backward = _thread.unspent_scale, None, None
+    scaling = UNSCALED
+    if scale is not None:
+        scale = scalers.number(scale, 1.0)
+        scaling = Scaling(loss_scale=scale, divisor=scale, overflow=None)
+    for watcher in backward.watching:
         watcher.leave_backward(returned, scaling)
+    for watcher in backward.waiting:
+        watcher.passed_by()
 
 
-def _wrap_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_engine(run_backward: Function) -> Function:
     """Private API: the one function behind every spelling of `backward`.
 
     It returns after DDP's and FSDP's reductions, and needs no hook on any parameter.
     """
 
     def observed(*args: Any, **kwargs: Any) -> Any:
-        watching = _enter_backward(kwargs.get("accumulate_grad", False))
+        backward = _enter_backward(args, kwargs)
         returned = False
         try:
             result = run_backward(*args, **kwargs)
             returned = True
         finally:
-            _leave_backward(watching, returned)
+            _leave_backward(backward, returned)
         return result
 
     skip_code(observed.__code__)  # Dynamo passes over this frame, as it does over torch's own
     return observed
 
 
-watchers: Listeners[LoopWatcher] = Listeners(
-    [
-        (torch.autograd, "_engine_run_backward", _wrap_engine),
-        (torch.amp.GradScaler, "scale", _wrap_scaler_scale),
-        (torch.amp.GradScaler, "step", _wrap_scaler_step),
-    ]
+skip_code(WRAPPER_CODE)
+_pre_hook = _GlobalHook(register_optimizer_step_pre_hook, _before_step)
+hooks: Hooks[Any] = Hooks(
+    _pre_hook,
+    _GlobalHook(register_optimizer_step_post_hook, _after_step),
+    Patch(torch.autograd, "_engine_run_backward", _wrap_engine),
+    Patch(torch.amp.GradScaler, "scale", _wrap_scaler_scale),
+    Patch(torch.amp.GradScaler, "step", _wrap_scaler_step),
 )
-
-
-@functools.cache
-def hook_optimizers() -> None:
-    """These two stay for good: removing a global hook during a step raises."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)

@@ -12,10 +12,11 @@ import json
 import time
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
-from gradlog.capture.rows import Entry, Sketch
-from gradlog.capture.source import Role
+from gradlog.capture.model import Role
+from gradlog.capture.reading import Reading
 from gradlog.format.record import GRADIENT
 
 PATIENCE_SECONDS = 5.0
@@ -41,12 +42,13 @@ class Election:
         self._own: dict[str, Any] = {"directory": directory, "names": names, "digest": None}
         self._enrolled = self._post()
 
-    def decide(self, entries: list[Entry], is_replicated: bool) -> Role:
-        digest = hashlib.sha256()
-        for kind, name, outcome, _, _, shard in entries:
-            if kind == GRADIENT and isinstance(outcome, Sketch) and not shard:
-                digest.update(repr((name, outcome.min, outcome.max)).encode())
-                digest.update(outcome.table.bucket_counts.tobytes())
+    def decide(self, first_record: Reading, is_replicated: bool) -> Role:
+        entries = first_record.layout.sketched
+        rows = [row for row, each in enumerate(entries) if each.kind == GRADIENT and not each.shard]
+        table = first_record.table().take(np.array(rows, np.int64))
+        digest = hashlib.sha256(repr([entries[row].name for row in rows]).encode())
+        for column in (table.min, table.max, table.bucket_counts):
+            digest.update(column.tobytes())
         self._own["digest"] = digest.hexdigest()
         try:
             self._post()

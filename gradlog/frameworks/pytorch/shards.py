@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from gradlog.capture.source import Item, Reading, known_finite, start_reading
+from gradlog.capture.model import Model, Selection, Values
+from gradlog.capture.reading import Reading
 from gradlog.format.record import Skip, skip
 from gradlog.frameworks.pytorch import collectives
-from gradlog.kernels.pytorch import kernels
+from gradlog.frameworks.pytorch.collectives import Item
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -32,33 +33,23 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.wait() if is_async else tensor  # type: ignore[no-any-return]
 
 
-def has_plain_values(tensor: torch.Tensor) -> bool:
-    """False for subclasses, such as quantised ones, whose memory is not their values."""
-    return bool(type(local(tensor)).__torch_dispatch__ is torch.Tensor.__torch_dispatch__)
-
-
-def _is_flat_fragment(parameter: Any) -> bool:
+def is_flat_fragment(parameter: Any) -> bool:
     """Private API: FSDP1 leaves no other trace on the parameters that it has flattened."""
     return getattr(parameter, "_fsdp_flattened", False) is True
 
 
-def read_whole(items: Sequence[Item], bins: int | None) -> Reading:
-    return start_reading(items, bins, kernels.sketch, kernels.dtype_name)
-
-
 def read(
-    items: Sequence[Item], bins: int | None, all_ranks: bool, warn: Callable[[str, str], None]
+    model: Model, kind: str, selection: Selection, values: Values, bins: int | None
 ) -> Reading:
-    merged = [item for item in items if all_ranks and _on_mesh(item)]
-    labelled: set[tuple[str, str]] = set()
-    own = []
-    for item in items:
-        if all_ranks and _on_mesh(item):
+    merged, names, own, labelled = [], [], [], set()
+    for item in map(Item, selection.names, selection.parameters, values):
+        if model.options.all_ranks and _on_mesh(item.parameter):
+            merged.append(item)
             continue
         value = item.value
-        if _is_flat_fragment(item.parameter):
-            labelled.add(item[:2])
-            warn(
+        if is_flat_fragment(item.parameter):
+            labelled.add(item.name)
+            model.notices.warn(
                 "shards",
                 "FSDP1 shows only flat fragments of the parameters, so each attached rank logs "
                 "its own, as '<name>/shard_rank<r>'. Whole tensors and the global norm are not "
@@ -69,35 +60,28 @@ def read(
             if collectives.PARTIAL in codes:
                 value = skip("unreadable", "each rank holds an addend; pass all_ranks=True")
             if any(code != collectives.REPLICATED for code in codes):
-                labelled.add(item[:2])
-                warn(
+                labelled.add(item.name)
+                model.notices.warn(
                     "shards",
                     "the model is sharded, so each attached rank logs only its own shards, as "
                     "'<name>/shard_rank<r>'. For whole tensors, attach on every rank with "
                     "all_ranks=True.",
                 )
-        own.append(item._replace(value=value if isinstance(value, Skip) else local(value)))
+        names.append(item.name)
+        own.append(value if isinstance(value, Skip) else local(value))
 
-    reading = read_whole(own, bins)
-    wholes = collectives.read_merged(merged, [_local_or_none(each) for each in merged], bins)
-    order = {item[:2]: position for position, item in enumerate(items)}
-    return lambda: sorted(
-        [entry._replace(shard=entry[:2] in labelled) for entry in reading()] + wholes,
-        key=lambda entry: order[entry[:2]],
-    )
-
-
-def known_finite_everywhere(items: Sequence[Item]) -> bool:
-    """The same answer on every rank of the mesh, since a bad step takes collectives to record."""
-    tensors = [each for each in map(_local_or_none, items) if each is not None]
-    finite = known_finite(kernels, tensors) or not any(kernels.sketch(tensors).result().nonfinite)
-    return collectives.true_everywhere(finite, [item for item in items if _on_mesh(item)])
+    readings = [model.reader.sketch(kind, tuple(names), own, bins)]
+    if merged:
+        shards = [None if isinstance(each.value, Skip) else local(each.value) for each in merged]
+        entries, table = collectives.read_merged(kind, merged, shards, bins)
+        readings.append(Reading(model.reader.layout(entries), lambda: table))
+    return model.reader.joined(readings, labelled)
 
 
-def _on_mesh(item: Item) -> bool:
+def true_on_every_rank(value: bool, parameters: Sequence[Any]) -> bool:
+    return collectives.true_everywhere(value, list(filter(_on_mesh, parameters)))
+
+
+def _on_mesh(parameter: Any) -> bool:
     """Goes by the parameter, which unlike its gradient every rank of the mesh has."""
-    return is_dtensor(item.parameter) and item.parameter.device_mesh.get_coordinate() is not None
-
-
-def _local_or_none(item: Item) -> torch.Tensor | None:
-    return None if isinstance(item.value, Skip) else local(item.value)
+    return is_dtensor(parameter) and parameter.device_mesh.get_coordinate() is not None

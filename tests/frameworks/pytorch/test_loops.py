@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradlog import GradLogger
-from gradlog.frameworks.pytorch import hooks
+from gradlog.frameworks.pytorch import scalers
 from tests.support.events import assert_histogram, logged, steps
 from tests.support.models import (
     LR,
@@ -268,7 +268,7 @@ def test_a_scale_and_flag_left_on_the_device_are_applied_by_the_writer(
     tmp_path, monkeypatch, notices
 ):
     monkeypatch.setattr(
-        hooks, "_number", lambda value, default: default if value is None else value
+        scalers, "number", lambda value, default: default if value is None else value
     )
     history, _ = run("fused_overflows", GradLogger(tmp_path, guard=True).attach)
     records = logged(tmp_path)

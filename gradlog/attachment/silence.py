@@ -1,0 +1,54 @@
+"""Says why a model will not be logged, or was not."""
+
+from __future__ import annotations
+
+from gradlog.attachment.attachment import Attachment
+from gradlog.capture.model import Model
+from gradlog.notices import listed
+
+
+def warn_if_idle(model: Model) -> None:
+    """Warns about patterns that match nothing, and about a model with nothing to log."""
+    options, (names, parameters) = model.options, model.named_parameters()
+    has_work = bool(model.listing().trainable)
+    if not any(model.trainable(parameters)):
+        model.notices.warn(
+            "nothing to log",
+            f"{type(model.get()).__name__} has no trainable parameters, so nothing is logged "
+            "until one has requires_grad=True (in Gluon, a grad_req other than 'null'). For the "
+            "gradients of inputs and layers, use gradlog.probe(model, inputs).",
+        )
+        return
+    misses = [
+        m for each in (options.included, options.excluded) if each for m in each.misses(names)
+    ]
+    if options.layers is not None:
+        misses += options.layers.misses([name for name, _, _ in model.layers()])
+    if misses or not has_work:
+        problem = (
+            f"{', '.join(misses)} matches nothing"
+            if misses
+            else "include and exclude leave no trainable parameter"
+        )
+        model.notices.warn(
+            "pattern" if has_work else "nothing to log",
+            f"{problem}. A glob must match a whole name, such as {listed(names)}.",
+        )
+
+
+def explain_silence(attachment: Attachment) -> None:
+    """Warns if training went on and no gradient was logged. Call it after a flush."""
+    publisher, step = attachment.publisher, attachment.tracker.current
+    role = publisher.role
+    if attachment.is_idle or (role is not None and role.replica):
+        return
+    if publisher.written:
+        why = publisher.why_empty()
+    elif attachment.counts()["overflows"] and (role is not None or step is None):
+        why = "the loss scaler skipped every step that was due because of an overflow"
+    elif step is not None:
+        why = f"no step up to {step} was due under every={attachment.options.every!r}"
+    else:
+        why = attachment.why_no_step()
+    if why and not attachment.notices.explained:
+        attachment.notices.warn("nothing to log", f"nothing was logged: {why}.")

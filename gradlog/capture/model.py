@@ -1,0 +1,186 @@
+"""What a framework provides for one model."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradlog.capture.plan import Listing, Plan
+from gradlog.capture.reading import Names, Number, Reader, Reading, Tensor, known, split_skips
+from gradlog.format.record import Skip
+from gradlog.format.sketch import Floats
+from gradlog.kernels.dispatch import Kernels
+from gradlog.kernels.future import Future
+from gradlog.loop.events import Scalar
+from gradlog.notices import Notices
+from gradlog.options import Options
+
+Parameter = Any
+Values = list[Tensor | Skip]
+# Says where the gradient of each parameter lives, or why it has none.
+GradientSource = Callable[[Sequence[Parameter]], Values]
+
+
+class LoopError(Exception):
+    """Carries, as its cause, an error of the user's own computation that a read brought out."""
+
+
+class Selection(NamedTuple):
+    """Some of the chosen parameters at one moment, in model order. It must not be kept."""
+
+    names: Names
+    parameters: list[Parameter]
+    gradients: Values
+    frozen: Names = ()  # those among them that are frozen and still have a gradient
+
+
+class Role(NamedTuple):
+    """What this process writes when several ranks have attached."""
+
+    replica: bool = False  # a lower rank writes the same whole tensors
+    rank: int = 0
+    partial: bool = False  # other ranks write other parts of the model
+    same_names: bool = False  # and they do so under the same names, to the same directory
+
+
+class Model(ABC):
+    """The user's model, held weakly."""
+
+    kernels: Kernels
+    frozen: Skip
+    # Every rank must then read at the same moments, whatever has happened to its writer.
+    uses_collectives = False
+    # The optimizer's gradients are not those that backward leaves, as with master weights.
+    has_indirect_gradients = False
+
+    def __init__(self, net: Any, options: Options, notices: Notices) -> None:
+        self.options, self.notices = options, notices
+        self.plan = Plan([], [], [])
+        self.reader = Reader(self.kernels)
+        self._net = weakref.ref(net)
+
+    def get(self) -> Any:
+        """The user's object, or None once it has been freed."""
+        return self._net()
+
+    @abstractmethod
+    def named_parameters(self) -> tuple[list[str], list[Parameter]]:
+        """Every name of every parameter, in model order. It touches no tensor."""
+
+    @abstractmethod
+    def layers(self) -> list[tuple[str, Any, bool]]:
+        """Each part's name, the part, and whether `activations=True` covers it."""
+
+    @abstractmethod
+    def trainable(self, parameters: Sequence[Parameter]) -> list[bool]: ...
+
+    @abstractmethod
+    def gradients(self, parameters: Sequence[Parameter]) -> Values:
+        """The gradient source that is used unless an optimizer or the user says otherwise."""
+
+    @abstractmethod
+    def weights(self, parameters: Sequence[Parameter]) -> Values: ...
+
+    @abstractmethod
+    def copy(self, weight: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def difference(self, weight: Tensor, copy: Tensor) -> Tensor:
+        """`weight - copy`, which overwrites `copy`."""
+
+    @abstractmethod
+    def on_host(self, values: Values) -> bool: ...
+
+    @abstractmethod
+    def optimizer_exists(self) -> bool:
+        """Whether anything that could step these parameters exists. It may be slow."""
+
+    def refresh(self) -> list[Parameter]:
+        """Brings the plan up to date, and returns the chosen parameters."""
+        names, parameters = self.named_parameters()
+        last_names, _, selected = self.plan.made_from
+        if names != last_names or self.options.selection_may_change:
+            selected = list(map(self.options.selects, names))
+        made_from = names, list(map(id, parameters)), selected
+        if made_from != self.plan.made_from:
+            self.plan = Plan(*made_from)
+            self.plan_changed(parameters)
+        return list(compress(parameters, self.plan.is_chosen))
+
+    def listing(self) -> Listing:
+        trainable = self.trainable(self.refresh())
+        return self.plan.listing(trainable, self.frozen)
+
+    def select(
+        self, names: Names, parameters: list[Parameter], source: GradientSource
+    ) -> Selection:
+        """What an optimizer applies: frozen parameters too, if they have a gradient."""
+        trainable = self.trainable(parameters)
+        gradients = source(parameters)
+        if all(trainable):
+            return Selection(names, parameters, gradients)
+        kept = [flag or type(each) is not Skip for flag, each in zip(trainable, gradients)]
+        return Selection(
+            tuple(compress(names, kept)),
+            list(compress(parameters, kept)),
+            list(compress(gradients, kept)),
+            tuple(name for name, keep, flag in zip(names, kept, trainable) if keep and not flag),
+        )
+
+    def select_all(self) -> Selection:
+        parameters = self.refresh()
+        return self.select(self.plan.chosen, parameters, self.gradients)
+
+    def select_trainable(self) -> Selection:
+        parameters = self.refresh()
+        trainable = self.trainable(parameters)
+        parameters = list(compress(parameters, trainable))
+        names = tuple(compress(self.plan.chosen, trainable))
+        return Selection(names, parameters, self.gradients(parameters))
+
+    def sketch(
+        self, kind: str, selection: Selection, values: Values, bins: int | None = None
+    ) -> Reading:
+        """`values` has a tensor, or the reason for none, for each parameter of `selection`."""
+        return self.reader.sketch(kind, selection.names, values, bins)
+
+    def norms(self, values: Values) -> Future[Floats]:
+        """Of this rank's part of each tensor among `values`."""
+        return self.kernels.norms(split_skips(values)[1])
+
+    def known_finite(self, selection: Selection) -> bool:
+        """True if no gradient holds NaN or inf; False if one does, or if telling takes a wait."""
+        if not self.on_host(selection.gradients):
+            return False
+        norms = self.norms(selection.gradients)
+        return norms.done() and bool(np.isfinite(norms.result()).all())
+
+    def number(self, scalar: Scalar) -> Number:
+        if isinstance(scalar, float):
+            return known(scalar)
+        future = self.kernels.values([scalar])
+        return lambda: float(future.result()[0])
+
+    # What follows has a default that suits a framework with nothing more to tell.
+
+    def plan_changed(self, parameters: list[Parameter]) -> None:  # noqa: B027
+        """Gets every parameter, chosen or not."""
+
+    def edited_since_backward(self, selection: Selection) -> list[str] | None:
+        """None if the gradients are as backward left them; else those changed on their own."""
+        return []
+
+    def has_gradients(self) -> bool:
+        return False
+
+    def why_unseen(self, layer: str) -> str:
+        return "it did not run, or no gradient reached its output"
+
+    def elect(self, first_record: Callable[[], Reading]) -> Role:
+        """Decides what this rank writes."""
+        return Role()

@@ -1,0 +1,179 @@
+"""Works out what the process-wide hooks of a Gluon loop mean for one block."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+
+from gradlog.attachment.attachment import Attachment
+from gradlog.capture.model import Parameter, Selection
+from gradlog.frameworks.mxnet.activations import ActivationWatcher
+from gradlog.frameworks.mxnet.arrays import is_fresh, plain, sums_in_place
+from gradlog.frameworks.mxnet.gluon import GluonModel, arrays_of, parameters_of
+from gradlog.frameworks.mxnet.hooks import follow_steps_of, hooks
+from gradlog.frameworks.watcher import Hints, Watcher, never_raises
+from gradlog.loop import events
+from gradlog.loop.events import Keys, Scaling
+
+
+class GluonWatcher(Watcher[GluonModel]):
+    def __init__(self, attachment: Attachment, hints: Hints) -> None:
+        super().__init__(attachment, hints)
+        self._activations: ActivationWatcher | None = None
+        self._keys: weakref.WeakKeyDictionary[Any, Keys] = weakref.WeakKeyDictionary()
+        # For each parameter, its gradient arrays and the graph's name for each context's weight.
+        self._variables: weakref.WeakKeyDictionary[Parameter, tuple[Any, list[str]]]
+        self._variables = weakref.WeakKeyDictionary()
+        self._reached: dict[int, set[int]] = {}  # in this cycle: contexts by parameter
+        self._in_pass: list[tuple[Parameter, int]] = []
+        self._is_updating = False
+        attachment.why_no_step = self._why_no_step
+
+    def start(self) -> None:
+        hooks.add(self)
+        for optimizer in self.hints.optimizers:
+            follow_steps_of(optimizer)
+        if self.attachment.options.activations is not False:
+            self._activations = ActivationWatcher(self.attachment)
+
+    def stop(self) -> None:
+        hooks.remove(self)
+        if self._activations is not None:
+            self._activations.stop()
+
+    # Backward.
+
+    def enter_backward(self, variables: set[str]) -> bool:
+        """True if `leave_backward` is to be called. Another model's pass changes nothing here."""
+        reached = [
+            (parameter, context)
+            for parameter in self.model.named_parameters()[1]
+            for context, name in enumerate(self._variables_of(parameter))
+            if name in variables
+        ]
+        return bool(reached and self._enter_backward(reached))
+
+    @never_raises
+    def _enter_backward(self, reached: list[tuple[Parameter, int]]) -> bool:
+        if not self.attachment.wants_backward():
+            return False
+        if self._were_zeroed():
+            self._end_cycle()
+        self._in_pass = reached
+        return True
+
+    @never_raises
+    def leave_backward(self) -> None:
+        reached, self._in_pass = self._in_pass, []
+        if any(p.grad_req == "write" and c in self._reached.get(id(p), ()) for p, c in reached):
+            self._end_cycle()  # the last gradients have been overwritten
+        for parameter, context in reached:
+            self._reached.setdefault(id(parameter), set()).add(context)
+        for name, gradient in self._activations.collect() if self._activations else ():
+            self.attachment.handle(events.LayerGradient(name, gradient))
+        self._handle(events.BackwardEnded(), self._reached_in_cycle)
+
+    def _reached_in_cycle(self, parameter: Parameter) -> list[bool]:
+        contexts = self._reached.get(id(parameter), ())
+        return [context in contexts for context in range(len(arrays_of(parameter)[0]))]
+
+    def _variables_of(self, parameter: Parameter) -> list[str]:
+        weights, gradients = arrays_of(parameter)
+        known = self._variables.get(parameter)
+        if gradients and (known is None or known[0] is not gradients):
+            names = [mx.autograd.get_symbol(weight).name for weight in weights]
+            known = self._variables[parameter] = gradients, names
+        return known[1] if known and gradients else []
+
+    def _end_cycle(self) -> None:
+        self._reached = {}
+        self.attachment.handle(events.GradientsCleared())
+
+    def _were_zeroed(self) -> bool:
+        """Whether the gradients that add up were cleared. The first that is not zero settles it."""
+        gradients = [
+            plain(arrays_of(parameter)[1][context])
+            for parameter in (self.model.named_parameters()[1] if self._reached else ())
+            if parameter.grad_req == "add"
+            for context in self._reached.get(id(parameter), ())
+        ]
+        if self.attachment.no_optimizer is None and not self.model.on_host(gradients):
+            return False  # not worth a wait
+        with mx.autograd.pause():
+            smallest_first = sorted(gradients, key=lambda each: each.size)
+            return bool(gradients) and not any((g != 0).max().asscalar() for g in smallest_first)
+
+    # The update.
+
+    @never_raises
+    def gradients_ready(self, optimizer: Any, scaling: Scaling) -> None:
+        keys = self._keys_of(optimizer)
+        if not keys:
+            return
+        reached = None
+        if isinstance(optimizer, mx.gluon.Trainer):
+            self.model.warn_if_distributed(optimizer)
+            # A Trainer passes over the gradients that backward has not marked as fresh.
+            reached = lambda parameter: list(map(is_fresh, arrays_of(parameter)[0]))  # noqa: E731
+        event = events.update_event(keys, functools.partial(self._select, keys), scaling)
+        self._is_updating = isinstance(event, events.UpdateBegins)
+        self._handle(event, reached)
+
+    @never_raises
+    def after_allreduce(self, trainer: Any) -> None:
+        if sums_in_place(trainer) and (keys := self._keys_of(trainer)):
+            self.model.summed = self.model.summed | keys if self.model.summed else keys
+
+    @never_raises
+    def after_update(self, optimizer: Any) -> None:
+        keys, model = self._keys_of(optimizer), self.model
+        if not keys:
+            return
+        model.summed = frozenset() if model.summed is keys else model.summed - keys
+        name_of = model.plan.name_of
+        self._reached = {
+            key: on for key, on in self._reached.items() if name_of.get(key) not in keys
+        }
+        if self._is_updating:
+            self._is_updating = False
+            self.attachment.handle(events.UpdateEnded(functools.partial(self._select, keys)))
+        if self._activations is not None:
+            self._activations.forget()
+
+    def _handle(
+        self, event: events.Event, reached: Callable[[Parameter], list[bool]] | None
+    ) -> None:
+        self.model.reached = reached
+        try:
+            self.attachment.handle(event)
+        finally:
+            self.model.reached = None
+
+    def _select(self, keys: Keys) -> Selection:
+        model = self.model
+        parameters = model.refresh()
+        own = {name: each for name, each in zip(model.plan.chosen, parameters) if name in keys}
+        return model.select(tuple(own), list(own.values()), model.gradients)
+
+    def _keys_of(self, optimizer: Any) -> Keys:
+        """A Trainer's own list of parameters never changes."""
+        model, is_named = self.model, self.hints.names(optimizer)
+        if not isinstance(optimizer, mx.gluon.Trainer):
+            return model.plan.keys if is_named else frozenset()
+        if self.hints.optimizers and not is_named:
+            return frozenset()
+        if optimizer not in self._keys:
+            model.refresh()
+            names = map(model.plan.name_of.get, map(id, parameters_of(optimizer)))
+            keys = frozenset(filter(None, names))
+            self._keys[optimizer] = keys or (model.plan.keys if is_named else keys)
+        return self._keys[optimizer]
+
+    def _why_no_step(self) -> str | None:
+        if self._keys and not any(self._keys.values()):
+            return "an optimizer stepped, but not on this model's parameters; perhaps on a copy"
+        return None

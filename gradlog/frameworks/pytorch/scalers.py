@@ -1,0 +1,62 @@
+"""What a `GradScaler` has done to the gradients, under each of its three ways to step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import OptState
+
+from gradlog.loop.events import UNSCALED, Scalar, Scaling
+
+
+class ScalerStep:
+    """A `GradScaler.step` call in progress."""
+
+    def __init__(self, scaler: Any, optimizer: Any) -> None:
+        self.scaler, self.optimizer = scaler, optimizer
+        self.reached_optimizer = False
+
+
+def scale_of(scaler: Any) -> torch.Tensor:
+    """Private API: `get_scale()` waits for the device."""
+    return scaler._scale  # type: ignore[no-any-return]
+
+
+def _checks_so_far(call: ScalerStep) -> tuple[bool, list[torch.Tensor]]:
+    """Private API: whether the gradients have been unscaled, and each device's overflow flag."""
+    state = call.scaler._per_optimizer_states[id(call.optimizer)]
+    return state["stage"] is OptState.UNSCALED, list(state["found_inf_per_device"].values())
+
+
+def _check_for_overflow(call: ScalerStep) -> list[torch.Tensor]:
+    """Private API: the scaler's own check, without noting the result in its state."""
+    scale = scale_of(call.scaler)
+    one, flag = torch.ones_like(scale), torch.zeros_like(scale)
+    return list(call.scaler._unscale_grads_(call.optimizer, one, flag, True).values())
+
+
+def number(value: Any, default: float) -> Scalar:
+    """A float if that takes no wait, else the tensor."""
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        return value
+    return default if value is None else float(value)
+
+
+def scaling_of(optimizer: Any, call: ScalerStep | None, gets_scaler: bool) -> Scaling:
+    """`gets_scaler` says that the optimizer's `step` has been given `grad_scaler=`."""
+    # A fused optimizer gets the gradients still scaled, with these two set for the call.
+    overflow = getattr(optimizer, "found_inf", None)
+    if call is None and overflow is None:
+        return UNSCALED
+    scale = divisor = getattr(optimizer, "grad_scale", None)
+    if call is not None:
+        scale = scale_of(call.scaler)
+        is_unscaled, flags = _checks_so_far(call)
+        if gets_scaler and not is_unscaled:
+            divisor, flags = scale, _check_for_overflow(call)
+        if not call.reached_optimizer:  # the scaler has waited for the flags already
+            overflow = sum(map(float, flags))
+        elif gets_scaler:
+            overflow = sum(flag.to(scale.device, non_blocking=True) for flag in flags)
+    return Scaling(number(scale, 1.0), number(divisor, 1.0), number(overflow, 0.0))

@@ -1,0 +1,59 @@
+"""Holds the records of a loop in which no optimizer has been seen.
+
+The first backward pass looks the same with an optimizer and without. So steps are captured as if
+there were none, and held back until that is plain. They are dropped if one steps after all.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+MOST_HELD = 32
+FEWEST_CYCLES, SECONDS = 3, 5.0
+# While an optimizer exists, the passes may be a warm-up, an attack or a critic's.
+CYCLES_WITH_IDLE_OPTIMIZER = 2000
+
+Held = TypeVar("Held")
+
+
+class NoOptimizerLoop(Generic[Held]):
+    """A cycle is the backward passes from one clearing of the gradients to the next."""
+
+    def __init__(
+        self,
+        first_step: int,
+        optimizer_exists: Callable[[], bool],
+        weights_moved: Callable[[], bool],
+    ) -> None:
+        self.first_unwritten = first_step  # where the count resumes if an optimizer steps
+        self.updates_by_hand = False
+        self.cycles = self.dropped = 0
+        self._held: list[Held] = []
+        self._optimizer_exists = functools.cache(optimizer_exists)
+        self._weights_moved = weights_moved
+        self._first_end = 0.0
+
+    def end_cycle(self, record: Held | None) -> bool:
+        """Holds the cycle's record, if it has one. True if the wait for an optimizer is over."""
+        self.cycles += 1
+        self._first_end = self._first_end or time.monotonic()
+        if record is not None and len(self._held) < MOST_HELD:
+            self._held.append(record)
+        elif record is not None:
+            self.dropped += 1
+        # A look at the weights costs a read, so it is taken after 1, 2, 4, 8, ... cycles.
+        if not self.updates_by_hand and self.cycles.bit_count() == 1:
+            self.updates_by_hand = self._weights_moved() and not self._optimizer_exists()
+        if self.updates_by_hand:
+            return True
+        waited = time.monotonic() - self._first_end >= SECONDS
+        if self.cycles < (FEWEST_CYCLES if waited else MOST_HELD):
+            return False
+        return self.cycles >= CYCLES_WITH_IDLE_OPTIMIZER or not self._optimizer_exists()
+
+    def take(self) -> list[Held]:
+        held, self._held = self._held, []
+        return held

@@ -1,0 +1,24 @@
+"""What is logged: one measure to a file, each switched on by an option."""
+
+from __future__ import annotations
+
+from gradlog.capture.model import Model
+from gradlog.measures.activations import Activations
+from gradlog.measures.histograms import Histograms, HistogramsBeforeClipping
+from gradlog.measures.measure import Measure
+from gradlog.measures.nonfinite import NonFiniteCheck
+from gradlog.measures.updates import Updates
+from gradlog.measures.weights import Weights
+
+
+def measures_for(model: Model) -> list[Measure]:
+    options = model.options
+    switched_on: dict[type[Measure], object] = {
+        NonFiniteCheck: options.guard,
+        Histograms: options.when == "update",
+        HistogramsBeforeClipping: options.when == "backward",
+        Weights: options.weights or options.updates,
+        Updates: options.updates,
+        Activations: options.activations is not False,
+    }
+    return [measure(model) for measure, is_on in switched_on.items() if is_on]

@@ -1,0 +1,89 @@
+"""The guard: looks for NaN and inf on every step, and works out where they began."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from gradlog.capture.model import Model, Selection
+from gradlog.capture.pending import Alarm, Check, Part, PendingRecord
+from gradlog.capture.reading import ONE, Number, Reading
+from gradlog.format.record import GRADIENT, WEIGHT
+from gradlog.measures.measure import Backward, Measure, Update
+
+
+class _Unchecked(NamedTuple):
+    """A read of gradients that are not known to be finite."""
+
+    gradients: Reading
+    weights: Reading | None
+
+    def check(self, names: frozenset[str], scale: Number, edited: Collection[str] = ()) -> Check:
+        @functools.cache
+        def alarm() -> Alarm | None:
+            gradients = [name for name in self.gradients.nonfinite(GRADIENT) if name in names]
+            weights = self.weights.nonfinite(WEIGHT) if self.weights else []
+            origin = find_origin(gradients, [name for name in weights if name in names], edited)
+            return Alarm(Part(self.gradients.unscaled(scale), names), origin) if origin else None
+
+        return alarm
+
+
+class NonFiniteCheck(Measure):
+    uses_backward = uses_every_step = True
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._after_backward: _Unchecked | None = None
+        self._unused: set[str] = set()
+
+    def after_backward(self, backward: Backward) -> None:
+        self.forget()
+        if not self.model.has_indirect_gradients:
+            selection = backward.select()
+            self._after_backward = self._read_unless_finite(selection)
+            self._unused = set(selection.names if self._after_backward else ())
+
+    def before_update(self, update: Update) -> None:
+        record, selection = update.record, update.selection
+        edited: list[str] | None = []
+        if update.follows_backward and not self.model.has_indirect_gradients:
+            if self._after_backward is not None:
+                names = frozenset(selection.names)
+                record.add_check(self._after_backward.check(names, record.loss_scale))
+            edited = self.model.edited_since_backward(selection)
+        if self._unused:
+            self._unused.difference_update(selection.names)
+        if edited is not None and (late := self._read_unless_finite(selection)):
+            record.add_check(late.check(frozenset(selection.names), update.divisor, edited))
+
+    def without_update(self, record: Callable[[], PendingRecord]) -> None:
+        if self._after_backward is not None and self._unused:
+            record().add_check(self._after_backward.check(frozenset(self._unused), ONE))
+
+    def forget(self) -> None:
+        self._after_backward, self._unused = None, set()
+
+    def _read_unless_finite(self, selection: Selection) -> _Unchecked | None:
+        model = self.model
+        if model.known_finite(selection):
+            return None
+        gradients = model.sketch(GRADIENT, selection, selection.gradients)
+        weights = model.weights(selection.parameters)
+        # On the host the gradients are now known to be bad, so this read of the weights is rare.
+        on_host = model.on_host(weights)
+        return _Unchecked(gradients, model.sketch(WEIGHT, selection, weights) if on_host else None)
+
+
+def find_origin(
+    gradients: list[str], weights: list[str], edited: Collection[str] = ()
+) -> list[str]:
+    """Where non-finite gradients began, given the non-finite tensors in model order."""
+    if not gradients:
+        return []
+    # Forward spreads a bad weight toward the loss, and backward a bad gradient toward the input.
+    layer = (weights[0] if weights else gradients[-1]).rpartition(".")[0]
+    return [name for name in gradients if name in edited] or [
+        name for name in weights or gradients if name.rpartition(".")[0] == layer
+    ]

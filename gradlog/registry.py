@@ -1,0 +1,99 @@
+"""The attached models of this process, by directory and name.
+
+It keeps them followed for callers who keep no reference to their logger.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import os
+import threading
+from typing import Any, NamedTuple
+
+from gradlog.attachment.attachment import Attachment
+from gradlog.attachment.output import Output
+from gradlog.capture.model import Model
+from gradlog.frameworks.watcher import Watcher
+
+
+class _Attached(NamedTuple):
+    watcher: Watcher[Any]
+    output: Output
+
+
+lock = threading.RLock()
+_attached: dict[tuple[str, str | None], _Attached] = {}
+
+
+def add(watcher: Watcher[Any], output: Output) -> None:
+    _attached[output.background.sink.directory, watcher.attachment.name] = _Attached(
+        watcher, output
+    )
+    output.attachments.append(watcher.attachment)
+    watcher.start()
+
+
+def remove_all(output: Output) -> list[Attachment]:
+    with lock:
+        own = [each for each in _attached.values() if each.output is output]
+        return [_remove(each) for each in own]
+
+
+def claim(
+    model: Model, name: str | None, output: Output
+) -> tuple[str | None, dict[str, int] | None]:
+    """Frees `name` or finds another. Also returns the counts, if the model had the name."""
+    net, directory = model.get(), output.background.sink.directory
+    for each in list(_attached.values()):
+        other = each.watcher.model.get()
+        if other is None or (other is net and each.output.background.sink.is_closed()):
+            _remove(each)
+    earlier = _attached.get((directory, name))
+    if earlier is None:
+        return name, None
+    if earlier.watcher.model.get() is net:
+        counts = _remove(earlier).counts()
+        return name, None if model.options.start_step else counts
+    gc.collect()  # a rerun notebook cell leaves its last model behind in a cycle
+    if earlier.watcher.model.get() is None:
+        _remove(earlier)
+        return name, None
+    has_same_names = earlier.watcher.model.named_parameters()[0] == model.named_parameters()[0]
+    if earlier.output is not output and has_same_names:
+        _remove(earlier)
+        model.notices.warn(
+            "replaced",
+            f"this {type(net).__name__} replaces the one attached earlier to {directory!r}. "
+            "To log both, pass name= to attach.",
+        )
+        return name, None
+    candidates = (f"{name or type(net).__name__}_{number}" for number in itertools.count(2))
+    free = next(each for each in candidates if (directory, each) not in _attached)
+    model.notices.warn(
+        f"renamed {free}",
+        f"another model is attached to {directory!r} under the same name, so this one is "
+        f"logged as {free!r}. To choose, pass name= to attach.",
+    )
+    return free, None
+
+
+def _remove(attached: _Attached) -> Attachment:
+    attachment, background = attached.watcher.attachment, attached.output.background
+    # A signal handler or a finaliser may have closed the logger meanwhile.
+    if _attached.pop((background.sink.directory, attachment.name), None) is attached:
+        attached.watcher.stop()
+        attachment.release(final=True)
+        attachment.request(background.flush)
+        attached.output.attachments.remove(attachment)
+    return attachment
+
+
+def _forget_all() -> None:
+    global lock
+    lock = threading.RLock()
+    _attached.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_all)
