@@ -266,7 +266,9 @@ def whole_spans(facts: Array, owners: Array) -> Any:
         address, length, form, offset, contiguous, negated = facts[:, index]
         # A view of a storage that has no memory gives its offset as its address.
         if form >= 0 and contiguous and not negated and address > offset * ITEM_BYTES[form]:
-            spans[found] = address, length, form, owners[index]
+            # Assigning a whole row would take Numba seconds longer to compile.
+            spans[found, 0], spans[found, 1] = address, length
+            spans[found, 2], spans[found, 3] = form, owners[index]
             found += 1
         else:
             others[index - found] = index
