@@ -1,0 +1,70 @@
+"""What was seen when NaN or inf appeared, and its packed form. docs/format.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+FACTS_TAG = "gradlog/nonfinite_facts"
+FACTS_VERSION = 1
+MAX_BYTES = 64 << 20
+
+# Where a check of the layers first saw a non-finite value.
+INPUT, FORWARD, LOSS, BACKWARD = "input", "forward", "loss", "backward"
+
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Observations alone. `gradlog.trouble.origin` draws the conclusion."""
+
+    step: int
+    wall_time: float = 0.0
+    model: str | None = None
+    rank: int | None = None
+    tensors: Names = ()  # all that had a gradient, in model order
+    gradients: Names = ()  # those of them that were not finite
+    edited: Names = ()  # those that were finite when backward ended, and not at the update
+    before_clipping: bool = False
+    loss_is_finite: bool | None = None
+    weights: Names | None = None  # those that were not finite before the update, if looked at
+    last_finite_step: int | None = None  # the last update that was seen with finite gradients
+    follows_it: bool = False  # no update came between that one and this
+    seen_in: str | None = None  # INPUT, FORWARD, LOSS or BACKWARD, if the layers were checked
+    layer: str | None = None  # the module in which it was seen
+    operation: str | None = None  # the autograd node in which it was seen
+    seen_at: int | None = None  # the step of that check, which may be a later one
+
+
+def pack(facts: Facts) -> bytes:
+    content = asdict(facts) | {"version": FACTS_VERSION}
+    del content["step"], content["wall_time"]
+    return zlib.compress(json.dumps(content, separators=(",", ":")).encode())
+
+
+def unpack(step: int, wall_time: float, content: bytes) -> Facts:
+    """Raises ValueError if the content is malformed or of a newer version."""
+    try:
+        found = json.loads(zlib.decompressobj().decompress(content, MAX_BYTES))
+        if found["version"] > FACTS_VERSION:
+            raise ValueError(f"version {found['version']} is newer than this gradlog")
+        known = {
+            each.name: _converted(found[each.name], str(each.type))
+            for each in fields(Facts)[2:]
+            if each.name in found
+        }
+    except (zlib.error, KeyError, TypeError, OverflowError) as error:
+        raise ValueError(str(error)) from error
+    return Facts(step, wall_time, **known)
+
+
+def _converted(value: Any, annotation: str) -> Any:
+    kind, _, alternative = annotation.partition(" | ")
+    if value is None and alternative:
+        return None
+    if kind == "Names":
+        return tuple(map(str, value))
+    return {"str": str, "int": int, "bool": bool}[kind](value)
