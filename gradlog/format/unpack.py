@@ -89,7 +89,7 @@ def _unpack(record: PackedRecord) -> Unpacked:
     )
     layout = _layout(packed_layout)
     rows = np.frombuffer(packed_rows, ROW)
-    counts = np.frombuffer(_inflate(packed_counts), "<i8")
+    counts = np.frombuffer(inflate(packed_counts), "<i8")
     if len(rows) != layout.rows or len(counts) != rows["octaves"].sum():
         raise ValueError("its sections disagree")
     first = rows["first_octave"].astype(np.int64)
@@ -116,7 +116,7 @@ def _notes(record: PackedRecord, notes: dict[str, Any]) -> Notes:
 
 @functools.lru_cache(maxsize=64)
 def _layout(packed: bytes) -> Layout:
-    layout = json.loads(_inflate(packed))
+    layout = json.loads(inflate(packed))
     entries = [
         (str(kind), Listed(str(name), row, tuple(map(int, shape)), str(dtype)))
         for row, (kind, name, shape, dtype) in enumerate(layout["tensors"])
@@ -129,8 +129,8 @@ def _layout(packed: bytes) -> Layout:
     return Layout(len(layout["tensors"]), kinds)
 
 
-def _inflate(packed: bytes) -> bytes:
-    content = zlib.decompressobj().decompress(packed, MAX_SECTION_BYTES + 1)
+def inflate(packed: bytes | memoryview, inflater: zlib._Decompress | None = None) -> bytes:
+    content = (inflater or zlib.decompressobj()).decompress(packed, MAX_SECTION_BYTES + 1)
     if len(content) > MAX_SECTION_BYTES:
         raise _too_large()
     return content

@@ -68,9 +68,14 @@ def scalar_value(tag: str, number: float) -> bytes:
 
 
 def record_value(packed: bytes) -> bytes:
+    return tensor_value(RECORD_TAG, packed)
+
+
+def tensor_value(tag: str, packed: bytes) -> bytes:
+    """A string tensor of the gradlog plugin. The reader looks only at an event's first value."""
     tensor = _integer(1, _STRING_TYPE) + _bytes(2, b"") + _bytes(8, packed)
     metadata = _bytes(1, _bytes(1, PLUGIN_NAME.encode())) + _integer(4, _TENSOR_DATA_CLASS)
-    return _value(RECORD_TAG, _bytes(8, tensor) + _bytes(9, metadata))
+    return _value(tag, _bytes(8, tensor) + _bytes(9, metadata))
 
 
 def summary_event(wall_time: float, step: int, values: list[bytes]) -> bytes:

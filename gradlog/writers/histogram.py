@@ -22,8 +22,8 @@ from gradlog.format.table import Table, places_of
 
 # The Distributions tab draws these, and the minimum and maximum.
 QUANTILES = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
-# Each kept bucket brings two edges, each even cut one: 2 * (7 + 1) + 44 + 1 stays within 64.
-EVEN_CUTS = np.arange(1, 45, dtype=np.float32) / 45
+# The Histograms tab redraws as 30 even bins, so finer cuts would only cost bytes.
+EVEN_CUTS = np.arange(1, 32, dtype=np.float32) / 32
 
 # A cell is a sketch bucket, or zero, which lies between the signs. Nudging the negative edges makes
 # every cell hold its left edge and not its right.

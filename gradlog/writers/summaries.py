@@ -15,7 +15,7 @@ from gradlog.writers.histogram import histograms
 
 HISTOGRAM_TAGS = {GRADIENT: "gradients", WEIGHT: "weights", ACTIVATION: "activation_gradients"}
 # Histograms are made this many at a time, which bounds the memory that their arrays take.
-BATCH = 1024
+BATCH = 512
 
 
 def encode(record: Record, *, weight_histograms: bool = True) -> bytes:

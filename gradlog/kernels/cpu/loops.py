@@ -3,8 +3,8 @@
 """The compiled loops of the CPU kernel. They read raw memory and hold no GIL.
 
 A span is a row (address, length, format, owner). Each is read once, in blocks that stay in the L1
-cache. Vectorised passes find a block's extremes and sums. A scalar pass then counts each value
-under its key, the top 12 bits of its float32 form. Keys become buckets only at the end of a span.
+cache. One loop counts each value under its key, the top 12 bits of its float32 form, while the
+vector units find the extremes and sums. Keys become buckets only at the end of a span.
 
 Helpers take pointers, since every call that passes an array counts references to it. The loops
 share one file because Numba's cache notices changes only in the file of the cached function.
@@ -12,6 +12,7 @@ share one file because Numba's cache notices changes only in the file of the cac
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import float32, float64, int16, int32, int64, types, uint16, uint32
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gradlog.format.sketch import FLOAT32_MAX, SLOTS
@@ -36,8 +38,6 @@ STRIDE = SLOTS + 48
 SIGN, MAGNITUDE, INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
 KEY_SHIFT = 20
 NEGATIVE, FIRST_NONFINITE = SIGN >> KEY_SHIFT, INFINITY >> KEY_SHIFT
-# The bits of 2**-60 and 2**57. Between them, float32 holds a block's squares and their sum.
-LEAST_ORDINARY, MOST_ORDINARY = (127 - 60) << 23, (127 + 57) << 23
 REORDERED = {"reassoc", "contract"}
 
 Array = Any  # a Numba array
@@ -87,6 +87,71 @@ def _prefetch(_: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(args[0], pointer), word(0), word(3), word(1)])
 
     return types.void(int64), generate
+
+
+# LLVM does not vectorise any part of a loop that counts, so the vector work is spelt out here.
+# A scan holds running vectors of: the largest bits as signed and as unsigned numbers, the smallest
+# bits, the smallest of twice the bits less 1, the sum, and the sum of squares.
+WIDTH = 8
+_WORDS, _DOUBLES = ir.VectorType(ir.IntType(32), WIDTH), ir.VectorType(ir.DoubleType(), WIDTH)
+_SCAN = ir.LiteralStructType([_WORDS] * 4 + [_DOUBLES] * 2)
+
+
+def _combiners(builder: Any) -> list[Callable[[Any, Any], Any]]:
+    """How each part of a scan takes in more values."""
+
+    def keep(compare: Any, operator: str) -> Callable[[Any, Any], Any]:
+        return lambda old, new: builder.select(compare(operator, old, new), old, new)
+
+    most, least = keep(builder.icmp_unsigned, ">"), keep(builder.icmp_unsigned, "<")
+    add = functools.partial(builder.fadd, flags=["contract"])
+    return [keep(builder.icmp_signed, ">"), most, least, least, add, add]
+
+
+@intrinsic
+def _new_scan(_: Any) -> Any:
+    """A scan on the stack, which LLVM keeps in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        starts = zip(_SCAN.elements, [-SIGN, 0, -1, -1, 0.0, 0.0])
+        blank = _SCAN([kind([start] * WIDTH) for kind, start in starts])
+        scan = cgutils.alloca_once_value(builder, blank)
+        return builder.bitcast(scan, context.get_value_type(types.voidptr))
+
+    return types.voidptr(), generate
+
+
+@intrinsic
+def _scan_vector(_: Any, scan: Any, bits: Any, start: Any) -> Any:
+    """Takes the WIDTH values from `bits[start]` on into the scan."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        source = builder.bitcast(builder.gep(args[1], [args[2]]), _WORDS.as_pointer())
+        words = builder.load(source, align=1)
+        wide = builder.fpext(builder.bitcast(words, ir.VectorType(ir.FloatType(), WIDTH)), _DOUBLES)
+        doubled = builder.sub(builder.add(words, words), _WORDS([1] * WIDTH))
+        more = words, words, words, doubled, wide, builder.fmul(wide, wide, flags=["contract"])
+        parts = builder.bitcast(args[0], _SCAN.as_pointer())
+        for index, combine in enumerate(_combiners(builder)):
+            part = cgutils.gep_inbounds(builder, parts, 0, index)
+            builder.store(combine(builder.load(part), more[index]), part)
+
+    return types.void(scan, bits, int64), generate
+
+
+@intrinsic
+def _scanned(_: Any, scan: Any) -> Any:
+    """Each part of the scan as one number."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts, numbers = builder.bitcast(args[0], _SCAN.as_pointer()), []
+        for index, combine in enumerate(_combiners(builder)):
+            part = builder.load(cgutils.gep_inbounds(builder, parts, 0, index))
+            items = [builder.extract_element(part, ir.IntType(32)(i)) for i in range(WIDTH)]
+            numbers.append(functools.reduce(combine, items))
+        return context.make_tuple(builder, signature.return_type, numbers)
+
+    return types.Tuple([int32, uint32, uint32, uint32, float64, float64])(scan), generate
 
 
 @_compiled(inline="always")
@@ -142,34 +207,6 @@ def _narrow(values: Pointer, length: int, buffer: Pointer) -> Any:
     return low, high, total, squares
 
 
-@_compiled()
-def _extremes(bits: Pointer, length: int) -> Any:
-    """The bits of the minimum, the maximum and the least magnitude that is not zero.
-
-    If all are zero, the last is above every magnitude.
-    """
-    signed_top, top, bottom, least = int32(-SIGN), uint32(0), uint32(-1), uint32(-1)
-    for i in range(length):
-        word = uint32(bits[i])
-        signed_top, top, bottom = max(signed_top, bits[i]), max(top, word), min(bottom, word)
-        # Doubling drops the sign, and taking 1 away makes zero the largest.
-        least = min(least, uint32(uint32(word + word) - uint32(1)))
-    low = int32(top if top >= SIGN else bottom)
-    high = signed_top if signed_top >= 0 else int32(bottom)
-    return low, high, (int64(least) + 1) >> 1
-
-
-@_compiled(fastmath=REORDERED)
-def _sums(bits: Pointer, length: int, kind: Any) -> Any:
-    """The sum and the sum of squares, worked out in floats of the given kind."""
-    total = squares = kind(0)
-    for i in range(length):
-        value = kind(_value_of(bits[i]))
-        total += value
-        squares += value * value
-    return float64(total), float64(squares)
-
-
 @_compiled(fastmath=REORDERED)
 def _finite_moments(bits: Pointer, length: int) -> Any:
     low, high = _ordered(int32(INFINITY)), _ordered(int32(INFINITY - SIGN))
@@ -202,14 +239,42 @@ def _key(bits: Any) -> Any:
 
 
 @_compiled()
-def _count(bits: Pointer, length: int, tables: Pointer, upcoming: int, item_bytes: int) -> None:
-    """Counts one block while the next, at `upcoming`, is fetched from memory."""
+def _is_constant(bits: Pointer, length: int) -> Any:
+    compared = int32(-1 if bits[0] & MAGNITUDE else MAGNITUDE)  # zeros of either sign are equal
+    if (bits[0] ^ bits[length - 1]) & compared:
+        return False
+    differing = int32(0)
+    for i in range(length):
+        differing = int32(differing | (bits[i] ^ bits[0]))
+    return differing & compared == 0
+
+
+@_compiled()
+def _count(bits: Pointer, length: int, tables: Pointer, upcoming: int, item_bytes: int) -> Any:
+    """Counts one block while the next, at `upcoming`, is fetched from memory.
+
+    Returns the bits of the minimum, of the maximum and of the least magnitude that is not zero,
+    then the sum and the sum of squares. NaN and inf are not left out.
+    """
+    scan = _new_scan()
     for group in range(length >> 4):
         _prefetch(upcoming + group * 16 * item_bytes)
-        for i in range(16):
-            tables[_key(bits[group * 16 + i]) + (i % LANES) * STRIDE] += uint32(1)
+        for half in range(2):
+            start = group * 16 + half * WIDTH
+            _scan_vector(scan, bits, start)
+            for i in range(WIDTH):
+                tables[_key(bits[start + i]) + (i % LANES) * STRIDE] += uint32(1)
+    signed_top, top, bottom, least, total, squares = _scanned(scan)
     for i in range(length & -16, length):
-        tables[_key(bits[i])] += uint32(1)
+        word, value = uint32(bits[i]), float64(_value_of(bits[i]))
+        tables[_key(word)] += uint32(1)
+        signed_top, top, bottom = max(signed_top, bits[i]), max(top, word), min(bottom, word)
+        # Doubling drops the sign, and taking 1 away makes zero the largest.
+        least = min(least, uint32(uint32(word + word) - uint32(1)))
+        total, squares = total + value, squares + value * value
+    low = int32(top if top >= SIGN else bottom)
+    high = signed_top if signed_top >= 0 else int32(bottom)
+    return low, high, (int64(least) + 1) >> 1, total, squares
 
 
 @_compiled()
@@ -319,11 +384,19 @@ def _sketch_spans(
                 own, bits = _narrow(_pointer(block, float64), size, buffer), buffer
             else:
                 bits = _as_float32(block, size, form, buffer)
-            low_bits, high_bits, own_least = _extremes(bits, size)
+            # Equal values would wait on each other's store, so one stands for them all.
+            counted, copies = (1, size) if _is_constant(bits, size) else (size, 1)
+            tables[_key(bits[0])] += copies - 1
+            low_bits, high_bits, own_least, own_total, own_squares = _count(
+                bits, counted, tables, block + BLOCK * item_bytes, item_bytes
+            )
             own_largest = max(low_bits & MAGNITUDE, high_bits & MAGNITUDE)
             least, largest = min(least, own_least), max(largest, own_largest)
-            if form != FLOAT64:
-                own = _moments(bits, size, low_bits, high_bits, own_least, own_largest)
+            if form != FLOAT64 and own_largest >= INFINITY:
+                own = _finite_moments(bits, size)
+            elif form != FLOAT64:
+                ends = float64(_value_of(low_bits)), float64(_value_of(high_bits))
+                own = ends[0], ends[1], own_total * copies, own_squares * copies
             low, high = min(low, own[0]), max(high, own[1])
             total, squares = total + own[2], squares + own[3]
             # Infinities share their keys with NaN, and the tiniest subnormals with zero.
@@ -332,10 +405,6 @@ def _sketch_spans(
             if own_least < 1 << KEY_SHIFT:
                 positive, negative = _between(bits, size, 1, (1 << KEY_SHIFT) - 1)
                 tiny_positive, tiny_negative = tiny_positive + positive, tiny_negative + negative
-            if low_bits == high_bits or own_largest == 0:
-                tables[_key(low_bits)] += size
-            else:
-                _count(bits, size, tables, block + BLOCK * item_bytes, item_bytes)
         nonfinite = _drain(tables, FIRST_NONFINITE, NEGATIVE) if largest >= INFINITY else 0
         zeros = _drain(tables, 0, 1) - tiny_positive - tiny_negative
         tables[0], tables[NEGATIVE] = tiny_positive, tiny_negative
@@ -352,23 +421,6 @@ def _sketch_spans(
             squares,
         )
     return used
-
-
-@_compiled(inline="always")
-def _moments(
-    bits: Pointer, length: int, low_bits: Any, high_bits: Any, least: int, largest: int
-) -> Any:
-    """A block's min, max, sum and sum of squares, by the quickest way that its extremes allow."""
-    if largest >= INFINITY:
-        return _finite_moments(bits, length)
-    low, high = float64(_value_of(low_bits)), float64(_value_of(high_bits))
-    if low == high:
-        return low, high, low * length, low * low * length
-    if least >= LEAST_ORDINARY and largest <= MOST_ORDINARY:
-        total, squares = _sums(bits, length, float32)
-    else:
-        total, squares = _sums(bits, length, float64)
-    return low, high, total, squares
 
 
 @_compiled()
