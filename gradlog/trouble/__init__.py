@@ -1,0 +1,1 @@
+"""Rules that the logger and the report share. They need NumPy alone."""
