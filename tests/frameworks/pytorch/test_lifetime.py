@@ -1,0 +1,368 @@
+"""What gradlog leaves behind, what it keeps while it waits, and what one odd tensor costs."""
+
+import dataclasses
+import gc
+import sys
+import tracemalloc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from gradlog import GradLogger
+from tests.support.events import assert_histogram, logged, steps
+from tests.support.models import (
+    assert_gradients,
+    implied_gradients,
+    loss_of,
+    mlp,
+    sgd,
+    train,
+    weights_of,
+)
+from tests.support.processes import run_python
+
+EVERYTHING = {"weights": True, "updates": True, "activations": True, "guard": True}
+
+# Other tests leave loggers open, so the state of the process is compared in a fresh one.
+PROCESS = """
+    import atexit, gc, multiprocessing.util, sys, threading, warnings
+    import torch
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+    from torch.utils.tensorboard import SummaryWriter
+    from gradlog import GradLogger
+    from tests.support.models import loss_of, mlp, sgd, train
+
+    EVERYTHING = {"weights": True, "updates": True, "activations": True, "guard": True}
+    exits, register, unregister = set(), atexit.register, atexit.unregister
+    atexit.register = lambda f, *a, **k: (exits.add(f), register(f, *a, **k))[1]
+    atexit.unregister = lambda f: (exits.discard(f), unregister(f))[1]
+
+    def state(*owners):
+        owners = (torch.amp.GradScaler, torch.optim.SGD, torch.Tensor, *owners)
+        modules = torch.nn.modules.module
+        return {
+            "step hooks": [*_global_optimizer_pre_hooks, *_global_optimizer_post_hooks],
+            "forward hooks": [*modules._global_forward_hooks, *modules._global_forward_pre_hooks],
+            "backward": torch.autograd._engine_run_backward,
+            "clipping": [vars(torch.nn.utils).copy(), vars(torch.nn.utils.clip_grad).copy()],
+            "attributes": [{k: id(v) for k, v in vars(each).items()} for each in owners],
+            "filters": warnings.filters[:],
+            "threads": {each.name for each in threading.enumerate()},
+            "exits": [each for each in exits if "gradlog" in str(getattr(each, "__module__", ""))],
+            "worker exits": list(multiprocessing.util._finalizer_registry),
+        }
+
+    def assert_unchanged(before, after, case):
+        changed = {key: after[key] for key in before if before[key] != after[key]}
+        assert not changed, (case, str(changed)[:600])
+
+    # The first use imports modules, some of which add filters of their own.
+    with GradLogger(sys.argv[1] + "/first", **EVERYTHING).attach(net := mlp()):
+        train(net)
+"""
+
+
+def test_nothing_is_left_in_the_process_or_on_the_users_objects(tmp_path):
+    code = """
+    class Duck:
+        def step(self):
+            pass
+
+    writer = SummaryWriter(sys.argv[1] + "/second")
+    for case in ("plain", "two loggers", "named", "own hook", "post hook"):
+        net, duck = mlp(), Duck()
+        optimizer, scaler = sgd(net), torch.amp.GradScaler("cpu")
+        optimizer.register_step_pre_hook(lambda *_: None)
+        train(net, 1, optimizer)
+        owners = writer, net, net[0], net[0].weight, optimizer, Duck, duck
+        before = state(*owners)
+        hints = {"optimizer": [optimizer, duck]} if case == "named" else {}
+        logger = GradLogger(writer, **EVERYTHING).attach(net, **hints)
+        other = case == "two loggers" and GradLogger(writer).attach(twin := mlp(1), "twin")
+        scaler.scale(loss_of(net)).backward()
+        scaler.step(optimizer)
+        if case.endswith("hook"):
+            kind = "pre" if case == "own hook" else "post"
+            with getattr(optimizer, f"register_step_{kind}_hook")(lambda *_: logger.close()):
+                train(net, 1, optimizer)
+        logger.close()
+        if other:
+            other.close()
+        assert_unchanged(before, state(*owners), case)
+        assert len(optimizer._optimizer_step_pre_hooks) == 1, case
+    """
+    run_python(PROCESS + code, tmp_path)
+    assert steps(tmp_path / "second")
+
+
+def test_a_hook_that_raises_leaves_nothing_on_the_optimizer(tmp_path):
+    net = mlp()
+    optimizer = sgd(net)
+    with GradLogger(tmp_path).attach(net):
+        train(net, 1, optimizer)
+        with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            train(net, 1, optimizer)
+    assert steps(tmp_path) == [0]
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_a_fullgraph_step_compiles_after_close(tmp_path):
+    code = """
+    class Plain(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                each -= each.grad
+
+    optimizer = Plain(net.parameters(), {})
+    with GradLogger(sys.argv[1] + "/second", **EVERYTHING).attach(net, optimizer=optimizer):
+        train(net, 2, optimizer)
+    expected = net[0].weight - net[0].weight.grad
+    torch.compile(lambda: optimizer.step(), fullgraph=True, backend="eager")()
+    assert torch.equal(net[0].weight, expected)
+    torch.compile(net, fullgraph=True, backend="eager")(torch.ones(1, 4))
+    """
+    run_python(PROCESS + code, tmp_path)
+    assert steps(tmp_path / "second") == [0, 1]
+
+
+def test_a_closed_logger_holds_neither_the_model_nor_the_optimizer(tmp_path):
+    net = mlp()
+    optimizer = sgd(net)
+    with GradLogger(tmp_path, **EVERYTHING).attach(net, optimizer=optimizer):
+        train(net, 2, optimizer)
+    references = [weakref.ref(each) for each in (net, optimizer, net[0].weight, net[0].weight.grad)]
+    del net, optimizer
+    gc.collect()
+    assert [each() for each in references] == [None] * 4
+
+
+def test_a_writer_wrapped_by_the_user_keeps_that_wrapper_after_close(tmp_path):
+    net, calls = mlp(), []
+    with SummaryWriter(tmp_path) as writer:
+        with GradLogger(writer).attach(net):
+            flush = writer.flush
+            writer.flush = own = lambda: (calls.append(1), flush())
+            with GradLogger(writer).attach(mlp(1), "other"):
+                train(net, 2)
+            train(net)
+            writer.flush()
+            assert steps(tmp_path) == [0, 1, 2]
+        assert writer.flush is own
+        assert "close" not in vars(writer)
+
+
+def scaled_updates(net, count):
+    optimizer, scaler, truths = sgd(net), torch.amp.GradScaler("cpu"), []
+    for _ in range(count):
+        before = weights_of(net)
+        optimizer.zero_grad()
+        scaler.scale(loss_of(net)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        truths.append(implied_gradients(before, weights_of(net)))
+    return truths
+
+
+def assert_logged(logdir, truths):
+    assert steps(logdir) == list(range(len(truths)))
+    for one, truth in zip(logged(logdir), truths):
+        assert_gradients(one, truth)
+
+
+PATCHED = {
+    "step": (torch.amp.GradScaler, "step"),
+    "scale": (torch.amp.GradScaler, "scale"),
+    "backward": (torch.autograd, "_engine_run_backward"),
+}
+
+
+@pytest.mark.parametrize("name", PATCHED)
+def test_a_patch_that_another_library_undoes_mid_run_is_put_back(tmp_path, name, notices):
+    net, original = mlp(), getattr(*PATCHED[name])
+    with pytest.MonkeyPatch.context() as library:
+        library.setattr(*PATCHED[name], lambda *args, **kwargs: original(*args, **kwargs))
+        logger = GradLogger(tmp_path, every=1, when="backward").attach(net)
+        truths = scaled_updates(net, 2)
+    with logger:
+        truths += scaled_updates(net, 3)
+    assert_logged(tmp_path, truths)
+    assert notices() == []
+
+
+@pytest.mark.parametrize("name", PATCHED)
+def test_a_patch_that_another_library_wraps_acts_once_and_spares_its_wrapper(tmp_path, name):
+    net, calls = mlp(), []
+    logger = GradLogger(tmp_path, every=1, when="backward").attach(net)
+    inner = getattr(*PATCHED[name])
+    with pytest.MonkeyPatch.context() as library:
+        library.setattr(*PATCHED[name], lambda *a, **k: (calls.append(1), inner(*a, **k))[1])
+        with logger:
+            truths = scaled_updates(net, 3)
+        scaled_updates(net, 2)
+    assert len(calls) == 5
+    assert_logged(tmp_path, truths)
+
+
+def test_global_hooks_that_another_library_clears_are_put_back(tmp_path):
+    code = """
+    with GradLogger(sys.argv[1] + "/second", every=1, activations=True).attach(net):
+        train(net, 3)
+        _global_optimizer_pre_hooks.clear()
+        _global_optimizer_post_hooks.clear()
+        torch.nn.modules.module._global_forward_hooks.clear()
+        train(net, 3)
+    """
+    run_python(PROCESS + code, tmp_path)
+    records = logged(tmp_path / "second")
+    assert [one.step for one in records] == list(range(6))
+    assert set(records[-1].histograms) == set(records[0].histograms)
+
+
+@pytest.mark.parametrize("place", ["pre", "post"])
+def test_a_close_inside_a_global_step_hook_does_not_stop_training(tmp_path, place):
+    register = getattr(
+        sys.modules["torch.optim.optimizer"], f"register_optimizer_step_{place}_hook"
+    )
+    net = mlp()
+    logger = GradLogger(tmp_path, every=1).attach(net)
+    train(net, 2)
+    with register(lambda *_: logger.close()), register(lambda *_: None):
+        train(net, 2)
+    train(bare := mlp(), 4)
+    torch.testing.assert_close(weights_of(net), weights_of(bare), rtol=0, atol=0)
+    assert steps(tmp_path) == ([0, 1] if place == "pre" else [0, 1, 2])
+
+
+@pytest.mark.parametrize("clear", [False, True], ids=["piled_up", "cleared"])
+@pytest.mark.parametrize("updates", [0, 2])
+def test_memory_is_bounded_while_no_update_comes(tmp_path, updates, clear):
+    net = mlp()
+    optimizer = sgd(net)
+
+    def bytes_after(passes):
+        for _ in range(passes):
+            if clear:
+                optimizer.zero_grad()
+            loss_of(net).backward()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    with GradLogger(tmp_path, every=1, **EVERYTHING).attach(net):
+        train(net, updates, optimizer)
+        bytes_after(2)
+        tracemalloc.start()
+        try:
+            settled = bytes_after(60)
+            growth = bytes_after(120) - settled
+        finally:
+            tracemalloc.stop()
+        train(net, 1, optimizer)
+    assert growth < 250_000
+    assert steps(tmp_path) == list(range(updates + 1))
+
+
+def test_a_loop_with_no_optimizer_reaches_the_disk_in_a_pool_that_is_terminated(tmp_path):
+    code = """
+        import multiprocessing, os, sys
+        from gradlog import GradLogger
+        from tests.support.models import LR, loss_of, mlp
+
+        def work(name):
+            logdir, net = os.path.join(sys.argv[1], name), mlp()
+            GradLogger(logdir, every=1).attach(net)
+            for _ in range(16):
+                net.zero_grad()
+                loss_of(net).backward()
+                for each in net.parameters():
+                    each.data -= LR * each.grad
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.map(work, ["worker"])
+    """
+    run_python(code, tmp_path)
+    # The writer may be a queue's length behind.
+    assert steps(tmp_path / "worker")[:9] == list(range(9))
+
+
+class Unreadable(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function.__name__ != "__get__":
+            raise RuntimeError("sealed")
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+ODD_GRADIENTS = {
+    "meta": lambda: torch.ones(2, device="meta"),
+    "bits": lambda: torch.zeros(2, dtype=torch.uint8).view(torch.bits8),
+    "zero_tensor": lambda: torch._efficientzerotensor(2),
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+    "subclass": lambda: torch.ones(2).as_subclass(Unreadable),
+    "mkldnn": lambda: torch.ones(2).to_mkldnn(),
+    "freed": lambda: (each := torch.ones(2), each.untyped_storage().resize_(0))[0],
+}
+
+
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["default", "everything"])
+@pytest.mark.parametrize("kind", ODD_GRADIENTS)
+def test_one_odd_gradient_costs_only_that_tensor(tmp_path, kind, options):
+    net, odd = mlp(), ODD_GRADIENTS[kind]()
+    logger = GradLogger(tmp_path, every=1, **options)
+    with logger.attach(net, gradient=lambda each: odd if each is net[5].bias else each.grad):
+        truths = scaled_updates(net, 3)
+    assert steps(tmp_path) == [0, 1, 2]
+    for one, truth in zip(logged(tmp_path), truths):
+        assert ("5.bias" in one.skipped) != ("5.bias" in one.names())
+        one.histograms.pop("gradients/5.bias", None)
+        del truth["5.bias"]
+        assert_gradients(one, truth)
+
+
+def test_the_gradient_of_a_sign_costs_no_other_tensor(tmp_path):
+    net = nn.ParameterDict({"mask": torch.randn(3), "gain": torch.ones(3)})
+    optimizer = sgd(net)
+    with GradLogger(tmp_path, **EVERYTHING).attach(net):
+        (net["mask"].sgn() * net["gain"]).sum().backward()
+        optimizer.step()
+    (one,) = logged(tmp_path)
+    assert_histogram(one.gradient("gain"), net["mask"].detach().sign())
+    assert one.skipped["mask"].startswith("cannot be read")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Output:
+    hidden: object
+    note: str = "not a tensor"
+
+
+@dataclasses.dataclass
+class Unfinished:
+    hidden: object
+    later: object = dataclasses.field(init=False)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [Output, Unfinished, lambda each: Output([Output(each)]), lambda each: {"a": (Output(each),)}],
+    ids=["frozen", "field_not_set", "nested", "in_a_dict"],
+)
+def test_a_layer_that_returns_a_dataclass_has_its_gradient_logged(tmp_path, wrap, notices):
+    class Layer(nn.Linear):
+        def forward(self, inputs):
+            outputs.append(super().forward(inputs))
+            return wrap(outputs[-1])
+
+    net, outputs, slope = nn.ModuleDict({"layer": Layer(4, 3)}), [], torch.arange(6.0).view(2, 3)
+    optimizer = sgd(net)
+    with GradLogger(tmp_path, activations=True).attach(net):
+        net["layer"](torch.ones(2, 4))
+        (outputs[0] * slope).sum().backward()
+        optimizer.step()
+    assert notices() == []
+    (one,) = logged(tmp_path)
+    (histogram,) = (each for tag, each in one.histograms.items() if tag.endswith("/layer"))
+    assert_histogram(histogram, slope)
