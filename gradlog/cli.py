@@ -14,9 +14,10 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from gradlog import __version__, doctor
 from gradlog.analysis.findings import SEVERITIES, in_order
 from gradlog.analysis.reader import Log, read
-from gradlog.analysis.report import printable, show
+from gradlog.analysis.report import show
 from gradlog.analysis.summary import summarize
 from gradlog.dashboard.page import write_page
+from gradlog.trouble.wording import printable
 
 FOUND_TROUBLE, COULD_NOT_REPORT = 1, 2
 LONG_LOG_BYTES = 32 << 20

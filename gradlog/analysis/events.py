@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gradlog.format.framing import FOOTER_BYTES, HEADER_BYTES, BadFrame, read_frame
-from gradlog.format.wire import TAG_BYTES, TAG_REACH
+from gradlog.format.wire import TAG_REACH, TAG_START
 
 _SEARCH_BYTES = 1 << 20
 
@@ -32,6 +32,16 @@ class EventFile:
         except OSError:
             return self.offset > 0
 
+    def reopen(self) -> BinaryIO:
+        """The file, to read parts of it again."""
+        if self.was_rewritten():
+            raise OSError(f"{self.path} was deleted or replaced since it was read; read it again")
+        return self.path.open("rb")
+
+    def start_of(self, event: bytes) -> int:
+        """The offset of the event that `new_events` gave last."""
+        return self.offset - FOOTER_BYTES - len(event)
+
     def new_events(self) -> Iterator[bytes]:
         """The whole events after `offset`, with their checksums verified."""
         self.tail = None
@@ -47,7 +57,7 @@ class EventFile:
                 event = read_frame(file, self.offset, size)
             except BadFrame as fault:
                 # A write that failed on a full disk leaves part of an event with whole ones after.
-                resumed = _next_record_frame(file, self.offset + 1, size)
+                resumed = _next_own_frame(file, self.offset + 1, size)
                 if resumed is None:
                     self.tail = f"{fault} at byte {self.offset:,}; what comes before it was read"
                     return
@@ -61,13 +71,13 @@ class EventFile:
             yield event
 
 
-def _next_record_frame(file: BinaryIO, start: int, size: int) -> int | None:
-    """The offset of the first whole frame from `start` on that holds a record's tag."""
+def _next_own_frame(file: BinaryIO, start: int, size: int) -> int | None:
+    """The offset of the first whole frame from `start` on that holds one of gradlog's tags."""
     for base in range(start, size, _SEARCH_BYTES):
         file.seek(base)
-        block = file.read(_SEARCH_BYTES + TAG_REACH + len(TAG_BYTES))
+        block = file.read(_SEARCH_BYTES + TAG_REACH + len(TAG_START))
         tag_at = -1
-        while (tag_at := block.find(TAG_BYTES, tag_at + 1)) >= 0:
+        while (tag_at := block.find(TAG_START, tag_at + 1)) >= 0:
             for offset in range(base + max(tag_at - TAG_REACH, 0), base + tag_at):
                 try:
                     read_frame(file, offset, size)

@@ -44,7 +44,7 @@ class Grid:
             sources, key=lambda one: (models.index(sources[one].model), sources[one].rank or 0)
         )
         lists = {layout: layout.kinds.get(kind, []) for layout in layouts}
-        self.names = _merged_order([e.name for e in entries] for entries in lists.values())
+        self.names = merged_order([e.name for e in entries] for entries in lists.values())
         self.column = {name: column for column, name in enumerate(self.names)}
         self.models = {e.name: sources[one].model for one in layouts for e in lists[one]}
         self.described = {e.name: e for one in layouts for e in lists[one] if e.skip is None}
@@ -143,7 +143,7 @@ class Grid:
         return below
 
 
-def _merged_order(orders: Iterable[list[str]]) -> list[str]:
+def merged_order(orders: Iterable[list[str]]) -> list[str]:
     """One order for all the names. A new name goes before the next one already known."""
     merged: dict[str, None] = {}
     for order in orders:

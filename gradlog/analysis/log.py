@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from gradlog.analysis.events import EventFile
 from gradlog.analysis.run import RunData
+from gradlog.format import nonfinite
+from gradlog.format.record import RECORD_TAG
+from gradlog.format.trace import TRACE_TAG, unpack_batch
 from gradlog.format.unpack import Unreadable, unpack
-from gradlog.format.wire import packed_record
+from gradlog.format.wire import PackedRecord, packed_record
 from gradlog.notices import listed
+from gradlog.trouble.wording import counted
 
 if TYPE_CHECKING:
     import pandas
 
 Progress = Callable[[int, int], None]
 RunType = TypeVar("RunType", bound=RunData, covariant=True)
+
+_TAGS = _RECORD, _TRACE, _FACTS = (
+    RECORD_TAG.encode(),
+    TRACE_TAG.encode(),
+    nonfinite.FACTS_TAG.encode(),
+)
 
 
 class LogData(Generic[RunType]):
@@ -29,6 +39,8 @@ class LogData(Generic[RunType]):
         self._run_type = run_type
         self._files: dict[Path, EventFile] = {}
         self._unlisted: list[str] = []
+        # This also has the runs with nothing to show yet, whose batches may be waiting for names.
+        self._all_runs: dict[str, RunType] = {}
 
     @property
     def files(self) -> list[Path]:
@@ -38,12 +50,21 @@ class LogData(Generic[RunType]):
     @property
     def problems(self) -> list[str]:
         """What could not be read, and why."""
-        return self._unlisted + [
-            f"{path}: {problem}"
-            for path, file in self._files.items()
-            for problem in (*file.problems, file.tail)
-            if problem
+        unnamed = [
+            f"run {name}: no batch names the tensors of {counted(rows, 'row')} of the trace"
+            for name, run in self._all_runs.items()
+            if (rows := run.unnamed_rows)
         ]
+        return (
+            self._unlisted
+            + unnamed
+            + [
+                f"{path}: {problem}"
+                for path, file in self._files.items()
+                for problem in (*file.problems, file.tail)
+                if problem
+            ]
+        )
 
     def refresh(self, progress: Progress | None = None) -> bool:
         """Reads what was written since the last call, and says whether any run changed."""
@@ -55,16 +76,16 @@ class LogData(Generic[RunType]):
         unread = {path: max(sizes[path] - file.offset, 0) for path, file in self._files.items()}
         done, total = 0, sum(unread.values())
         for path, file in self._files.items():
-            start = file.offset
+            start, name = file.offset, self._run_name(path)
             for event in file.new_events():
-                self._take(file, event)
+                self._take(name, file, event)
                 if progress:
                     progress(done + min(file.offset - start, unread[path]), total)
             done += unread[path]
         if progress:
             progress(total, total)
 
-        self.runs = {name: run for name, run in sorted(self.runs.items()) if len(run.steps)}
+        self.runs = {name: run for name, run in sorted(self._all_runs.items()) if run.span}
         return before != {name: run.revision for name, run in self.runs.items()}
 
     def _event_files(self) -> Iterator[tuple[Path, int]]:
@@ -104,20 +125,26 @@ class LogData(Generic[RunType]):
             if path not in present or file.was_rewritten()
         }
         self._files = {p: f for p, f in self._files.items() if self._run_name(p) not in names}
-        for name in names & self.runs.keys():
-            self.runs[name].clear()
+        for name in names & self._all_runs.keys():
+            self._all_runs[name].clear()
 
-    def _take(self, file: EventFile, event: bytes) -> None:
-        packed = packed_record(event)
+    def _take(self, name: str, file: EventFile, event: bytes) -> None:
+        packed = packed_record(event, _TAGS)
         if packed is None:
             return
+        if name not in self._all_runs:
+            self._all_runs[name] = self._run_type(name)
+        run = self._all_runs[name]
         try:
-            record = unpack(packed)
+            if packed.tag == _RECORD:
+                run.add(unpack(packed))
+            elif packed.tag == _TRACE:
+                batch = unpack_batch(packed.step, packed.wall_time, packed.content)
+                run.add_batch(batch, file, event)
+            else:
+                run.add_facts(_facts(packed))
         except Unreadable as reason:
             file.problems[str(reason)] = None
-            return
-        name = self._run_name(file.path)
-        self.runs.setdefault(name, self._run_type(name)).add(record)
 
     def __getitem__(self, name: str) -> RunType:
         if name not in self.runs:
@@ -139,3 +166,10 @@ class LogData(Generic[RunType]):
     def __repr__(self) -> str:
         problems = f"; problems: {listed(self.problems)}" if self.problems else ""
         return f"<Log {str(self.logdir)!r}: runs {list(self.runs)}{problems}>"
+
+
+def _facts(packed: PackedRecord) -> nonfinite.Facts:
+    try:
+        return nonfinite.unpack(packed.step, packed.wall_time, bytes(packed.content))
+    except ValueError as error:
+        raise Unreadable(f"what was seen at a NaN was left out ({error})") from error

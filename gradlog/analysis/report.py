@@ -15,19 +15,16 @@ from rich.text import Text
 from gradlog.analysis.findings import Finding
 from gradlog.analysis.reader import Log, Run
 from gradlog.analysis.rules.finding import ERROR, NOTE, WARNING, counted
+from gradlog.analysis.scope import scope
 from gradlog.analysis.summary import latest, overflows, tally
 from gradlog.format.record import ACTIVATION, GRADIENT, names_by_reason
 from gradlog.format.sketch import Floats
+from gradlog.trouble.wording import printable
 
 STYLES = {ERROR: "red", WARNING: "yellow", NOTE: "cyan"}
 BARS, ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 SPARK_WIDTH = 12
 OTHER_COLUMNS_WIDTH = 40
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a name cannot act on the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -63,7 +60,8 @@ def show(console: Console, log: Log, findings: list[Finding], tables: bool = Tru
         for run in log.runs.values():
             parts += _run(run, [one for one in findings if one.run == run.name], console.options)
     parts += (_text(f"Not read: {problem}", STYLES[WARNING]) for problem in log.problems)
-    parts += (_verdict(name, [one for one in findings if one.run == name]) for name in log.runs)
+    for run in log.runs.values():
+        parts.append(_verdict(run, [one for one in findings if one.run == run.name]))
     for part in parts:
         console.print(part)
 
@@ -75,24 +73,29 @@ def _some(names: Sequence[str], most: int = 4) -> str:
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:
     run = "" if finding.run == "." else f" of run {finding.run}"
+    phase = f" ({finding.phase})" if finding.phase else ""
     yield Text.assemble(
         _text(f"{finding.severity}: {finding.kind}", f"bold {STYLES[finding.severity]}"),
-        " in ",
+        " in " if finding.name else "",
         _text(finding.name, "bold"),
-        _text(f" at step {finding.step}{run}"),
+        _text(f" at step {finding.step}{run}{phase}"),
     )
     yield Padding(_text(finding.message), (0, 0, 0, 2), expand=False)
     details = Table.grid(padding=(0, 1))
-    if finding.tensors != (finding.name,):
+    if finding.tensors not in ((), (finding.name,)):
         details.add_row(Text("Affects", "dim"), _text(_some(finding.tensors)))
     details.add_row(Text("Try".ljust(len("Affects")), "dim"), _text(finding.advice))
     yield Padding(details, (0, 0, 1, 2), expand=False)
 
 
 def _run(run: Run, findings: list[Finding], screen: ConsoleOptions) -> Iterator[RenderableType]:
-    heading = f": {counted(len(run.steps), 'logged step')} from {run.steps[0]} to {run.steps[-1]}"
+    heading = f": {counted(len(run.steps), 'logged step')}"
+    if len(run.steps):
+        heading += f" from {run.steps[0]} to {run.steps[-1]}"
     if skipped_steps := overflows(run):
-        heading += f"; the loss scaler skipped {skipped_steps:,}"
+        heading += f"; {_who_skips(run)} skipped {skipped_steps:,}"
+    if not len(run.trace):
+        heading += "; no trace"
     yield Text.assemble(_text(f"Run {run.name}", "bold"), heading)
     for kind, title in ((GRADIENT, "gradient"), (ACTIVATION, "gradient at output of")):
         if run.names_of(kind):
@@ -103,6 +106,11 @@ def _run(run: Run, findings: list[Finding], screen: ConsoleOptions) -> Iterator[
         yield Text.assemble(_text(f"Skipped ({reason}): ", "dim"), _text(_some(names)))
     if by_reason:
         yield ""
+
+
+def _who_skips(run: Run) -> str:
+    scales = np.append(run.trace.loss_scale, run.trace.attempts_skipped.loss_scale)
+    return "the loop" if len(scales) and (scales == 1).all() else "the loss scaler"
 
 
 def _table(
@@ -152,8 +160,9 @@ def _share(share: float) -> str:
     return "" if math.isnan(share) else f"{math.floor(share * 100)}%"  # 100% means all
 
 
-def _verdict(run: str, findings: list[Finding]) -> Text:
+def _verdict(run: Run, findings: list[Finding]) -> Text:
     counts = {severity: count for severity, count in tally(findings).items() if count}
     words = ", ".join(counted(count, severity) for severity, count in counts.items())
     style = STYLES[next(iter(counts))] if counts else "green"
-    return Text.assemble(_text(f"Run {run}: ", "bold"), (words or "no findings", style))
+    seen = f"; {scope(run)}" if len(run.trace) else ""
+    return Text.assemble(_text(f"Run {run.name}: ", "bold"), (words or "no findings", style), seen)

@@ -8,9 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from gradlog.analysis.batches import Batches
+from gradlog.analysis.events import EventFile
 from gradlog.analysis.grid import Grid
+from gradlog.analysis.trace import Trace
+from gradlog.format.nonfinite import Facts
 from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
 from gradlog.format.sketch import Floats, Ints
+from gradlog.format.trace import UnpackedBatch
 from gradlog.format.unpack import Notes, Unpacked
 from gradlog.notices import listed
 
@@ -50,7 +55,7 @@ _revisions = itertools.count(1)
 
 
 class RunData:
-    """One directory's records. `revision` grows whenever they change."""
+    """One directory's records and trace. `revision` grows whenever they change."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -58,19 +63,32 @@ class RunData:
         self._records: list[Unpacked] = []
         self._grids: dict[str, Grid] = {}
         self._steps: Ints | None = None
+        self._batches, self._facts = Batches(), list[Facts]()
+        self._trace: Trace | None = None
 
     def add(self, record: Unpacked) -> None:
         self._records.append(record)
         self._changed()
 
+    def add_batch(self, batch: UnpackedBatch, file: EventFile, event: bytes) -> None:
+        self._batches.add(batch, file, event)
+        self._trace = None
+        self._changed()
+
+    def add_facts(self, facts: Facts) -> None:
+        self._facts.append(facts)
+        self._changed()
+
     def clear(self) -> None:
-        self._records = []
+        self._records, self._batches, self._facts, self._trace = [], Batches(), [], None
         self._changed()
 
     def at_steps(self: SameRun, steps: Ints) -> SameRun:
         """The part of the run that has these steps."""
         part, wanted = type(self)(self.name), set(steps.tolist())
         part._records = [record for record in self._records if record.notes.step in wanted]
+        part._facts = [facts for facts in self._facts if facts.step in wanted]
+        part._trace = self.trace.at_steps(steps)
         return part
 
     def _changed(self) -> None:
@@ -94,6 +112,33 @@ class RunData:
             self._steps = np.unique(np.array([r.notes.step for r in self._records], np.int64))
             self._steps.flags.writeable = False
         return self._steps
+
+    @property
+    def trace(self) -> Trace:
+        """A row for each update. It is empty if the log has none."""
+        if self._trace is None:
+            self._trace = Trace.of(self._batches)
+        return self._trace
+
+    @property
+    def unnamed_rows(self) -> int:
+        """The rows left out of the trace because no batch gives the names of their tensors."""
+        self._batches.settle()
+        unnamed = [stream for stream, source in enumerate(self._batches.sources) if not source]
+        return int(np.isin(self._batches.streams, unnamed).sum())
+
+    @property
+    def nonfinite_facts(self) -> list[Facts]:
+        """What the logger saw when NaN or inf appeared, in the order it was written."""
+        return sorted(self._facts, key=lambda facts: facts.wall_time)
+
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """The first and the last step of which anything is known, or None for an empty run."""
+        series = self.steps, self.trace.steps, self.trace.attempts_skipped.steps
+        ends = [int(steps[end]) for steps in series if len(steps) for end in (0, -1)]
+        ends += [facts.step for facts in self._facts]
+        return (min(ends), max(ends)) if ends else None
 
     @property
     def names(self) -> list[str]:

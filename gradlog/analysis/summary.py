@@ -10,6 +10,7 @@ import numpy as np
 
 from gradlog.analysis.findings import SEVERITIES, Finding
 from gradlog.analysis.reader import Log, Run
+from gradlog.analysis.scope import scope
 from gradlog.format.record import ACTIVATION, GRADIENT
 
 LATEST_METRICS = ("count", "nans", "infs", "norm", "rms", "absmax", "zero_share", "update_ratio")
@@ -31,13 +32,15 @@ def tally(findings: list[Finding]) -> dict[str, int]:
 
 
 def overflows(run: Run) -> int:
-    """The steps that a loss scaler skipped."""
-    return max(notes.overflows for notes in run.notes)
+    """The updates that a loss scaler or the loop skipped."""
+    return max([run.trace.skipped_updates, *(notes.overflows for notes in run.notes)])
 
 
 def latest(run: Run, kind: str) -> list[dict[str, Any]]:
     """Each tensor's statistics at the last step that logged it."""
     grid, names = run.grid(kind), run.names_of(kind)
+    if not names:
+        return []
     steps = run.steps[::-1][grid.logged[::-1, grid.ever_logged].argmax(axis=0)]
     recent = run.at_steps(steps)
     column = {name: column for column, name in enumerate(recent.names_of(kind))}
@@ -54,8 +57,9 @@ def _run(run: Run) -> dict[str, Any]:
     return {
         "name": run.name,
         "logged_steps": len(run.steps),
-        "first_step": int(run.steps[0]),
-        "last_step": int(run.steps[-1]),
+        "first_step": int(run.steps[0]) if len(run.steps) else None,
+        "last_step": int(run.steps[-1]) if len(run.steps) else None,
+        "scope": scope(run)._asdict(),
         "overflows": overflows(run),
         "tensors": latest(run, GRADIENT),
         "activations": latest(run, ACTIVATION),

@@ -189,7 +189,7 @@ def _pack_norms(norms: Floats) -> bytes:
     usual = np.where(np.isnan(norms), np.nan, norms)
     usual[np.isfinite(norms) & (norms > 1e308)] = 1e308
     bits = np.ascontiguousarray(usual, "<f8").view("<u8") + np.uint64(1 << 39)
-    return bits.view(np.uint8).reshape(-1, 8)[:, -NORM_BYTES:].tobytes()
+    return bytes(bits.view(np.uint8).reshape(-1, 8)[:, -NORM_BYTES:].tobytes())
 
 
 def unpack_norms(packed: bytes | bytearray | memoryview, rows: int) -> Floats:

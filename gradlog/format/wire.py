@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Collection
 from typing import NamedTuple
 
 from gradlog.format.framing import frame
@@ -18,15 +19,18 @@ VARINT, DOUBLE, BYTES, FLOAT = 0, 1, 2, 5
 _STRING_TYPE, _TENSOR_DATA_CLASS = 7, 2
 _FIXED_WIDTHS = {DOUBLE: 8, FLOAT: 4}
 
-TAG_BYTES = RECORD_TAG.encode()
-# The record's tag is at most this far into its frame: header, time, step and three field openings.
+TAG_START = f"{PLUGIN_NAME}/".encode()
+# The first tag is at most this far into its frame: header, time, step and three field openings.
 TAG_REACH = 64
 
 
 class PackedRecord(NamedTuple):
+    """The string tensor that is an event's first value. `tag` says what it holds."""
+
     step: int
     wall_time: float
     content: memoryview
+    tag: bytes
 
 
 def varint(number: int) -> bytes:
@@ -90,19 +94,23 @@ def _event(wall_time: float, *fields: bytes) -> bytes:
     return frame([struct.pack("<Bd", 1 << 3 | DOUBLE, wall_time), *fields])
 
 
-def packed_record(event: bytes) -> PackedRecord | None:
-    """The record that is an Event's first summary value, or None for any other event."""
-    if TAG_BYTES not in event[: TAG_REACH + len(TAG_BYTES)]:
+def packed_record(
+    event: bytes, tags: Collection[bytes] = (RECORD_TAG.encode(),)
+) -> PackedRecord | None:
+    """An Event's first summary value if it has one of the tags, or None for any other event."""
+    at = event.find(TAG_START, 0, TAG_REACH + len(TAG_START))
+    # A tag's length comes just before it. This passes over other events without parsing them.
+    if at < 1 or event[at : at + event[at - 1]] not in tags:
         return None
     try:
         message = memoryview(event)
         value = field(field(message, 5), 1)
-        if field(value, 1) != TAG_BYTES:
+        if (tag := bytes(field(value, 1))) not in tags:
             return None
         step = _read_varint(field(message, 2) or memoryview(b"\0"), 0)[0]
         (wall_time,) = struct.unpack("<d", field(message, 1) or bytes(8))
         signed_step = (step + 2**63) % 2**64 - 2**63
-        return PackedRecord(signed_step, wall_time, field(field(value, 8), 8))
+        return PackedRecord(signed_step, wall_time, field(field(value, 8), 8), tag)
     except (IndexError, KeyError, struct.error):  # not a protobuf message
         return None
 

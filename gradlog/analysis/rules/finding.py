@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from gradlog.trouble.wording import counted, times
+
+__all__ = ["ERROR", "NOTE", "SEVERITIES", "WARNING", "Finding", "counted", "times"]
+
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 
 
@@ -15,21 +19,15 @@ class Finding:
     severity: str
     run: str
     name: str
-    # This is the first logged step that shows the trouble.
+    # This is the first step that shows the trouble.
     step: int
     message: str
     advice: str
     evidence: dict[str, float] = field(hash=False)
     tensors: tuple[str, ...]
+    # For `nonfinite` this is "forward", "backward" or "update", if it can be told.
+    phase: str | None = None
 
     def reaches(self, severity: str) -> bool:
         """Whether it is at least this severe."""
         return SEVERITIES.index(self.severity) <= SEVERITIES.index(severity)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
-def times(ratio: float) -> str:
-    return f"{float(f'{ratio:.2g}'):,.0f} times" if ratio < 1e6 else f"{ratio:.1e} times"

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from gradlog.analysis.rules.finding import Finding
 from gradlog.analysis.run import RunData
+from gradlog.analysis.trace import SHARD, Trace
+from gradlog.format.nonfinite import Facts
 from gradlog.format.record import GRADIENT
 from gradlog.format.sketch import Floats, Ints
 
 Mask = NDArray[np.bool_]
 
-_SHARD = re.compile(r"/shard_rank\d+$")
 _BIAS = re.compile(r"(bias|beta)[^./]*(/rank\d+)?$")
 _LAST_PART = re.compile(r"\.[^./]*(?=(/rank\d+)?$)")
 
@@ -31,11 +32,11 @@ class History:
         parts: dict[str, list[int]] = {}
         for column, name in enumerate(grid.names):
             if grid.models[name] == model:
-                parts.setdefault(_SHARD.sub("", name), []).append(column)
+                parts.setdefault(SHARD.sub("", name), []).append(column)
         self.names = list(parts)
         self._columns = np.array([c for columns in parts.values() for c in columns], np.int64)
         self._starts = np.cumsum([0, *map(len, parts.values())])[:-1]
-        described = {_SHARD.sub("", name): entry for name, entry in grid.described.items()}
+        described = {SHARD.sub("", name): entry for name, entry in grid.described.items()}
         self.shapes = [described[name].shape if name in described else () for name in parts]
         self.dtypes = [described[name].dtype if name in described else "" for name in parts]
 
@@ -45,6 +46,15 @@ class History:
     def at(self, kept: Mask) -> History:
         """The gradients of the chosen steps."""
         return self if kept.all() else History(self._run, self._model, self._places[kept])
+
+    @cached_property
+    def trace(self) -> Trace:
+        """The model's whole trace, with shards joined. `at` does not narrow it."""
+        return self._run.trace.of_model(self._model).with_shards_joined()
+
+    @property
+    def nonfinite_facts(self) -> list[Facts]:
+        return [facts for facts in self._run.nonfinite_facts if facts.model == self._model]
 
     def _joined(self, values: NDArray[np.generic], join: np.ufunc) -> NDArray[np.generic]:
         if len(self._columns) == len(self.names):
@@ -129,7 +139,7 @@ class History:
         origins: dict[int, list[str]] = {}
         for notes in self._run.notes:
             if notes.model == self._model and notes.origin:
-                origins.setdefault(notes.step, []).extend(_SHARD.sub("", n) for n in notes.origin)
+                origins.setdefault(notes.step, []).extend(SHARD.sub("", n) for n in notes.origin)
         return origins
 
     @cached_property
@@ -169,17 +179,33 @@ class History:
         name: str | None = None,
     ) -> Finding:
         """A finding at a step's index, named for the first tensor unless `name` is given."""
-        numbers = {key: np.asarray(number).item() for key, number in evidence.items()}
         name, step = tensors[0] if name is None else name, int(self.steps[place])
-        return Finding(
-            kind, severity, self._run.name, name, step, message, advice, numbers, tensors
-        )
+        return self.finding_at_step(kind, severity, step, tensors, message, advice, evidence, name)
+
+    def finding_at_step(
+        self,
+        kind: str,
+        severity: str,
+        step: int,
+        tensors: tuple[str, ...],
+        message: str,
+        advice: str,
+        evidence: dict[str, float],
+        name: str,
+        phase: str | None = None,
+    ) -> Finding:
+        """A finding at a step that need not have a record."""
+        numbers = {key: np.asarray(number).item() for key, number in evidence.items()}
+        run = self._run.name
+        return Finding(kind, severity, run, name, step, message, advice, numbers, tensors, phase)
 
 
 def histories(run: RunData) -> Iterator[History]:
-    """One for each model of the run, over the steps at which that model has a record."""
+    """One for each model of the run, over the steps at which it has a record, if there are any."""
     steps: dict[str | None, list[int]] = {}
     for notes in run.notes:
         steps.setdefault(notes.model, []).append(notes.step)
+    for model in [*run.trace.models, *(facts.model for facts in run.nonfinite_facts)]:
+        steps.setdefault(model, [])
     for model, own in steps.items():
         yield History(run, model, np.searchsorted(run.steps, np.unique(own)))

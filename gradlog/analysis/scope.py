@@ -1,0 +1,37 @@
+"""What the rules had to look at, which is what "no findings" rests on."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradlog.analysis.run import RunData
+from gradlog.trouble.wording import counted, percent
+
+# A clip factor comes from two norms, so one just under 1 may be only their rounding.
+CLIPPED_BELOW = 0.999
+
+
+class Scope(NamedTuple):
+    traced_steps: int
+    logged_steps: int
+    loss_seen: bool
+    clipped_share: float | None  # of the traced steps whose clip factor is known
+
+    def __str__(self) -> str:
+        if not self.traced_steps:
+            return f"{counted(self.logged_steps, 'step')} logged and none traced, no loss seen"
+        share = self.clipped_share
+        return (
+            f"{counted(self.traced_steps, 'step')} traced and {self.logged_steps:,} logged, "
+            f"{'loss seen' if self.loss_seen else 'no loss seen'}, "
+            f"{'clipping unknown' if share is None else f'{percent(share)} clipped'}"
+        )
+
+
+def scope(run: RunData) -> Scope:
+    trace = run.trace
+    clips = trace.clip[~np.isnan(trace.clip)]
+    share = float((clips < CLIPPED_BELOW).mean()) if len(clips) else None
+    return Scope(len(trace), len(run.steps), bool(trace.has_loss.any()), share)
