@@ -9,12 +9,15 @@ import numpy as np
 
 from gradlog.analysis.rules import underflow, vanishing
 from gradlog.analysis.rules.dead import dead
-from gradlog.analysis.rules.exploding import exploding, raised_steps
+from gradlog.analysis.rules.exploding import huge, raised_steps, rise_in_records
 from gradlog.analysis.rules.finding import SEVERITIES, WARNING, Finding
 from gradlog.analysis.rules.history import History, Mask, histories
 from gradlog.analysis.rules.no_gradient import no_gradient
 from gradlog.analysis.rules.nonfinite import bad_steps, nonfinite
+from gradlog.analysis.rules.traced import as_finding, scan_trace
 from gradlog.analysis.run import RunData
+from gradlog.trouble.scan import LEAD
+from gradlog.trouble.trouble import DIVERGING, EXPLODING, Trouble
 
 __all__ = ["SEVERITIES", "Finding", "find", "in_order"]
 
@@ -32,23 +35,42 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
 
 def _diagnose(history: History) -> list[Finding]:
     errors = nonfinite(history)
-    if not history.names:
-        return errors
-    untrained = no_gradient(history)
+    untrained = no_gradient(history) if history.names else []
+    troubles, raised = scan_trace(history)
+    trace = history.trace
+    finite_steps = trace.steps[~trace.any_nonfinite]
     history = history.at(~bad_steps(history) & history.logged.any(axis=1))
-    if not len(history.steps):
-        return errors + untrained
+    # A rise distorts the ratios between layers, and the logger takes extra records at jumps, so
+    # the rules on faintness skip those steps.
+    calm = ~np.isin(history.steps, raised)
 
-    calm = history
-    rises = exploding(history)
+    untraced = history.at(history.steps < trace.steps[0]) if len(trace) else history
+    from_start = huge(history)
+    rises = from_start or rise_in_records(untraced)
+    troubles = [] if from_start else troubles
     for rise in rises:
-        # A rise distorts the ratios between layers, so the rules on faintness skip its steps.
-        calm = history.at(~raised_steps(history, rise))
-        if errors and errors[0].step > history.steps[-1] == rise.evidence.get("peak_step"):
-            # Growth ran straight into overflow, so no layer on the way is to blame.
-            advice = f"The gradients exploded first, from step {rise.step}. {rise.advice}"
-            errors, history = [replace(errors[0], advice=advice)], calm
-    return errors + untrained + rises + _faint(history, calm)
+        calm &= ~raised_steps(history, rise)
+
+    last = max(finite_steps[-1:].tolist() + history.steps[-1:].tolist(), default=0)
+    growing = [one for one in rises if one.evidence.get("peak_step") == last]
+    growing += [as_finding(history, one) for one in troubles if one.is_ongoing and one.is_warning]
+    if errors and growing and errors[0].step >= last:
+        # Growth ran straight into overflow, so no layer on the way is to blame.
+        what = "The gradients exploded" if growing[0].kind == EXPLODING else "The run diverged"
+        advice = f"{what} first, from step {growing[0].step}. {growing[0].advice}"
+        errors[0] = replace(errors[0], advice=advice)
+        history, calm = history.at(calm), calm[calm]
+    faults = untrained + (_faint(history, history.at(calm)) if calm.any() else [])
+    rises += [as_finding(history, one) for one in troubles if not _follows(one, faults)]
+    return errors + rises + faults
+
+
+def _follows(trouble: Trouble, faults: list[Finding]) -> bool:
+    """Whether the loss rose only because layers stopped working at about that time."""
+    unprovoked = trouble.kind == DIVERGING and "rate_step" not in trouble.evidence
+    return (unprovoked and not trouble.gradients_rose) and any(
+        fault.reaches(WARNING) and fault.step >= trouble.step - LEAD for fault in faults
+    )
 
 
 def _faint(history: History, calm: History) -> list[Finding]:

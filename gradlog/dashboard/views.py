@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gradlog.analysis.diagnosed import DiagnosedRun
 from gradlog.analysis.findings import SEVERITIES, Finding
 from gradlog.analysis.run import joint_norm
+from gradlog.analysis.scope import scope
 from gradlog.dashboard.columns import Columns, Window
 from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, names_by_reason
 from gradlog.format.sketch import Floats
@@ -41,10 +42,14 @@ class RunViews:
         self.names = {kind: run.names_of(kind) for kind, _ in METRICS.values()}
         self._findings = run.findings
         self._stats: dict[tuple[str, str], Floats] = {}
+        # The charts are laid out by logged step, or by traced step in a run that has no record.
+        self._axis = run.steps if len(run.steps) else np.unique(run.trace.steps)
 
     def _stat(self, metric: str, kind: str) -> Floats:
         if (metric, kind) not in self._stats:
-            self._stats[metric, kind] = self.run.stat(metric, kind)
+            self._stats[metric, kind] = (
+                self.run.stat(metric, kind) if self.names[kind] else np.empty((len(self._axis), 0))
+            )
         return self._stats[metric, kind]
 
     def release(self) -> None:
@@ -56,50 +61,79 @@ class RunViews:
 
     def overview(self) -> View:
         ranks = [RANKS[finding.severity] for finding in self._findings]
+        first, last = self.run.span or (0, 0)
         return {
             "name": self.run.name,
             "revision": self.revision,
             "steps": len(self.run.steps),
-            "first": int(self.run.steps[0]),
-            "last": int(self.run.steps[-1]),
+            "first": first,
+            "last": last,
             "metrics": [metric for metric, (kind, _) in METRICS.items() if self.names[kind]],
             "rank": max(ranks, default=0),
             "faults": sum(rank > 0 for rank in ranks),
         }
 
     def notes(self) -> View:
-        """The findings, and the skipped tensors by reason."""
+        """The findings, what they rest on, and the skipped tensors by reason."""
         skipped = names_by_reason(self.run.skipped)
         return {
             "findings": [self._described(finding) for finding in self._findings],
+            "scope": str(scope(self.run)),
             "skipped": [{"reason": reason, "names": names} for reason, names in skipped.items()],
         }
 
     def _described(self, finding: Finding) -> View:
         fields = ("kind", "severity", "run", "name", "step", "message", "advice", "tensors")
         described = {field: getattr(finding, field) for field in fields}
-        return described | {"rank": RANKS[finding.severity], "link": self._link(finding)}
+        more = {"phase": finding.phase, "rank": RANKS[finding.severity]}
+        return described | more | {"link": self._link(finding)}
 
     def _link(self, finding: Finding) -> View:
         """The view that shows a finding. One about a module opens a tensor that it affects."""
-        place = {"run": self.run.name, "step": finding.step}
-        for name in (finding.name, *finding.tensors):
+        # The last column also stands for the steps that were traced after it.
+        place = {"run": self.run.name, "step": min([finding.step, *self._axis[-1:].tolist()])}
+        inside = (name for name in self.names[GRADIENT] if name.startswith(f"{finding.name}."))
+        for name in (finding.name, *inside, *finding.tensors):
             for metric in ("rms", "hidden"):
                 if name in self.names[METRICS[metric][0]]:
                     return place | {"layer": name, "metric": metric}
-        return place | {"layer": finding.name}
+        known = finding.name in self.run.grid().column
+        return place | ({"layer": finding.name} if known else {})
 
     def flow(self, metric: str, window: Window, most: int) -> View:
         """The heat map and the global norm, in at most `most` columns."""
         kind, statistic = METRICS[metric]
-        columns = Columns(self.run.steps, window, most)
-        norm = joint_norm(self._stat("norm", GRADIENT))
+        columns = Columns(self._axis, window, most)
         return {
             "kind": kind,
             "names": self.names[kind],
-            "norm": columns.extremes(norm, self._nonfinite(GRADIENT).sum(axis=1) > 0),
+            "norm": self._norm(columns),
             **columns.span,
             **columns.extremes(self._stat(statistic, kind), self._nonfinite(kind)),
+        }
+
+    def _norm(self, columns: Columns) -> View:
+        """The global norm. A logged step stands for the traced ones since the one before it."""
+        high = joint_norm(self._stat("norm", GRADIENT))
+        low, nonfinite = high.copy(), self._nonfinite(GRADIENT).sum(axis=1) > 0
+        firsts, lasts = self._axis.astype(np.float64), self._axis.astype(np.float64)
+        trace = self.run.trace
+        # A scaler's overflows are routine, and are not drawn as trouble.
+        drawn = ~(trace.skipped & trace.any_nonfinite)
+        if drawn.any():
+            steps, bad = trace.steps[drawn], trace.any_nonfinite[drawn]
+            norms = np.where(bad, np.nan, trace.global_norm[drawn])
+            places = np.searchsorted(self._axis[:-1], steps)
+            places, starts = np.unique(places, return_index=True)
+            high[places], low[places] = (one.reduceat(norms, starts) for one in (np.fmax, np.fmin))
+            nonfinite[places] |= np.logical_or.reduceat(bad, starts)
+            firsts[places], lasts[places] = steps[starts], np.maximum.reduceat(steps, starts)
+        return {
+            "high": columns.extremes(high, nonfinite)["high"],
+            "low": columns.extremes(low, nonfinite)["low"],
+            "firsts": -columns.highest(-firsts),
+            "lasts": columns.highest(lasts),
+            "traced": bool(drawn.any()),
         }
 
     def layer(self, kind: str, name: str, window: Window, most: int, most_figures: int) -> View:

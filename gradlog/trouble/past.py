@@ -12,38 +12,48 @@ from numpy.typing import NDArray
 from gradlog.format.sketch import Floats, Ints
 
 WINDOW = 64
-# Nothing is judged until this many updates have been seen. Their median is the starting level.
+# The starting level is the median of this many first updates.
 START = 5
 # A spike is this many times the window's median, and `ABOVE_HIGH` times its 90th percentile.
 SPIKE = 8
 ABOVE_HIGH = 4
-# Until the window is full, it must be up to this many times higher still.
-EARLY = 2
 # It is also this many times every earlier ordinary norm, unlike a converged model's hard batch.
 ABOVE_RECORD = 4
-# Or it is the window's spread to this power, and at least `OF_START` of the starting level.
+# Or it is the window's spread to this power above the median, and `OF_START` of the start.
 SPREADS = 3
 OF_START = 0.1
-# One tensor is judged once it has had this many non-zero gradients in its recent past.
+# Until the window is full, a spike must be up to this many times higher still.
+EARLY = 2
+# Growth is a norm this many times the lowest median so far, and `ABOVE_START` times the start.
+GROWTH = 300
+ABOVE_START = 100
+# A jump, which is worth a full record, is this share of the height of a spike.
+JUMP = 0.75
+# A tensor counts toward a spike of the global norm if it had a gradient in this share of the
+# recent updates. One that has just been unfrozen, or has its turn now and then, does not.
+REGULAR = 0.25
+# One tensor is judged alone once it has had this many non-zero gradients in the recent updates.
 TENSOR_USES = 10
+# It jumps at this many times its recent peak, if it then has `TENSOR_SHARE` of the usual global
+# norm, which rounding noise does not.
+TENSOR_JUMP = 10
+TENSOR_SHARE = 1e-3
 
 
 class Window:
     """The last values of a series, also kept in order of size."""
 
-    def __init__(self, length: int = WINDOW) -> None:
-        self._length = length
+    def __init__(self) -> None:
         self._by_age: deque[float] = deque()
         self._by_size: list[float] = []
 
-    def __len__(self) -> int:
-        return len(self._by_size)
-
-    def add(self, value: float) -> None:
-        if len(self._by_age) == self._length:
+    def add(self, value: float) -> int:
+        """Returns how many values it now holds."""
+        if len(self._by_age) == WINDOW:
             del self._by_size[bisect.bisect_left(self._by_size, self._by_age.popleft())]
         self._by_age.append(value)
         bisect.insort(self._by_size, value)
+        return len(self._by_age)
 
     def levels(self) -> tuple[float, float, float]:
         """The 10th, 50th and 90th percentiles."""
@@ -52,30 +62,35 @@ class Window:
 
 
 class NormPast:
-    """Follows the global norm. The next one is a spike if it reaches `bar`."""
+    """Follows the global norm. The next one is a spike or growth if it reaches `bar`."""
 
     def __init__(self) -> None:
-        self.bar = self.usual = self.start = math.inf
+        self.bar = self.spike_bar = self.usual = self.high = self.start = math.inf
+        self.calmest = math.inf  # the lowest median so far, but no lower than the start
         self._window = Window()
-        self._record = 0.0
+        self._record, self._lowest = 0.0, math.inf
+        self._has_grown = False
 
     def learn(self, norm: float) -> None:
         if not 0 < norm < math.inf:
             return
-        if norm < self.bar:
-            self._record = max(self._record, norm)
-        self._window.add(norm)
-        seen = len(self._window)
-        if seen < START:
-            return
-        low, self.usual, high = self._window.levels()
-        if seen == START:
+        if self._record < norm < self.spike_bar:
+            self._record = norm
+        # Growth is told once, or a run that stays high would be above the bar for good.
+        self._has_grown |= self.bar < self.spike_bar and norm >= self.bar
+        seen = self._window.add(norm)
+        low, self.usual, self.high = self._window.levels()
+        if seen <= START:
             self.start = self.usual
+        self._lowest = min(self._lowest, self.usual)
+        self.calmest = max(self._lowest, self.start)
         # The limit keeps the power inside the range of a float.
-        out_of_calm = max(self.usual * min(high / low, 1e9) ** SPREADS, OF_START * self.start)
-        bar = max(SPIKE * self.usual, ABOVE_HIGH * high)
-        bar = max(bar, min(ABOVE_RECORD * self._record, out_of_calm))
-        self.bar = bar * (EARLY - (EARLY - 1) * seen / WINDOW)
+        out_of_calm = max(self.usual * min(self.high / low, 1e9) ** SPREADS, OF_START * self.start)
+        unlike_past = min(ABOVE_RECORD * self._record, out_of_calm)
+        bar = max(SPIKE * self.usual, ABOVE_HIGH * self.high, unlike_past)
+        self.bar = self.spike_bar = bar * (EARLY - (EARLY - 1) * seen / WINDOW)
+        if not self._has_grown:
+            self.bar = min(self.bar, max(GROWTH * self._lowest, ABOVE_START * self.start))
 
 
 class TensorPast:
@@ -87,7 +102,7 @@ class TensorPast:
     def __init__(self, tensors: int) -> None:
         self.peaks: Floats = np.zeros(tensors)
         self.uses: Ints = np.zeros(tensors, np.int64)
-        self.room = WINDOW
+        self.rows, self.room = 0, WINDOW
         self._newer_peaks, self._newer_uses = self.peaks.copy(), self.uses.copy()
 
     def learn(self, peaks: Floats, uses: Ints | NDArray[np.bool_], rows: int) -> None:
@@ -96,7 +111,8 @@ class TensorPast:
         np.maximum(self._newer_peaks, peaks, out=self._newer_peaks)
         self.uses += uses
         self._newer_uses += uses
-        self.room -= rows
+        self.rows, self.room = self.rows + rows, self.room - rows
         if not self.room:
-            self.peaks, self.uses, self.room = self._newer_peaks, self._newer_uses, WINDOW
+            self.peaks, self.uses = self._newer_peaks, self._newer_uses
             self._newer_peaks, self._newer_uses = np.zeros_like(peaks), np.zeros_like(self.uses)
+            self.rows = self.room = WINDOW

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 import gradlog
+from gradlog.analysis.findings import Finding
 from gradlog.analysis.reader import Log
 from gradlog.dashboard import monitor
 from gradlog.dashboard.columns import ALL_STEPS, Columns
 from gradlog.dashboard.views import RunViews, to_json
+from gradlog.format.trace import SKIPPED
 from tests.support import logs
 
 # In a process of its own, since MXBoard's protobuf classes may be loaded in this one.
@@ -166,3 +168,23 @@ print(inline(gradlog.read(sys.argv[1])))
 """
     assert python(script, tmp_path).startswith(b"<iframe")
     assert (tmp_path / "page.html").read_text().startswith("<!doctype html>")
+
+
+def test_the_norm_chart_shows_the_traced_steps_between_and_after_the_records(tmp_path):
+    norms = np.full((130, 1), 2.0)
+    norms[[37, 125, 70], 0] = 500, 0.5, np.inf
+    logs.write(tmp_path, {step: {"0.weight": [1.0]} for step in (0, 50, 100)})
+    logs.write_trace(tmp_path, logs.batch(norms, flags=(norms[:, 0] == np.inf) * SKIPPED))
+    views = RunViews(gradlog.read(tmp_path)["."])
+    norm = views.flow("rms", ALL_STEPS, 10)["norm"]
+    assert (norm["high"].tolist(), norm["low"].tolist()) == ([2, 500, 2], [2, 2, 0.5])
+    assert (norm["firsts"].tolist(), norm["lasts"].tolist()) == ([0, 1, 51], [0, 50, 129])
+    assert views.notes()["scope"] == "130 steps traced and 3 logged, no loss seen, 0% clipped"
+
+
+def test_a_finding_about_a_module_links_to_a_tensor_in_it(tmp_path):
+    logs.write(tmp_path, {0: {"a.weight": [1.0], "b.attn.weight": [1.0]}})
+    views = RunViews(gradlog.read(tmp_path)["."])
+    finding = Finding("nonfinite", "error", ".", "b", 7, "", "", {}, ("a.weight",), "forward")
+    link = {"run": ".", "step": 0, "layer": "b.attn.weight", "metric": "rms"}
+    assert views._link(finding) == link

@@ -1,11 +1,13 @@
 """Writes logs from NumPy arrays, for tests of the reader, the findings and the report."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 
 from gradlog.format.record import GRADIENT, Entry, Layout, Record, Skip
 from gradlog.format.table import Table
+from gradlog.format.trace import HAS_LOSS, TraceBatch, TraceEncoder
 from gradlog.writers.sinks import open_sink
 from gradlog.writers.summaries import encode
 from tests.support.oracle import bucket_numbers
@@ -56,3 +58,37 @@ def write(directory, steps, **notes):
     sink = open_sink(directory)
     for step, tensors in steps.items():
         sink.write(event(step, tensors, **notes))
+
+
+def batch(norms, start=0, names=None, model=None, rank=None, **columns):
+    """A batch of the trace from rows of norms. A column may be given as one number."""
+    norms = np.array(norms, np.float64)
+    rows, tensors = norms.shape
+    usual = {
+        "steps": start + np.arange(rows),
+        "parts": 0,
+        "wall_times": time.time(),
+        "flags": HAS_LOSS if "loss" in columns else 0,
+        "clip": 1.0,
+        "loss": np.nan,
+        "loss_scale": 1.0,
+        "overflows": 0,
+    }
+    lr = np.array(columns.pop("lr", np.full(rows, 0.1))).reshape(rows, -1)
+    filled = {name: np.broadcast_to(value, rows) for name, value in (usual | columns).items()}
+    names = tuple(f"{n}.weight" for n in range(tensors)) if names is None else tuple(names)
+    return TraceBatch(model, rank, names, norms=norms, lr=lr, **filled)
+
+
+def split(whole, size):
+    arrays = {name: a for name, a in vars(whole).items() if isinstance(a, np.ndarray)}
+    return [
+        replace(whole, **{name: a[start : start + size] for name, a in arrays.items()})
+        for start in range(0, len(whole.steps), size)
+    ]
+
+
+def write_trace(directory, *batches):
+    sink, encoder = open_sink(directory), TraceEncoder()
+    for one in batches:
+        sink.write(encoder.encode(one, scalars=True))

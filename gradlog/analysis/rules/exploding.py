@@ -1,15 +1,17 @@
-"""Gradients that spike, keep growing, or are huge from the start."""
+"""Gradients that are huge from the start, or that spike or grow in steps that have no trace."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gradlog.analysis.rules.finding import WARNING, Finding, counted, times
+from gradlog.analysis.rules.finding import WARNING, Finding, counted
 from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import highest, median, start_of_streak
 from gradlog.analysis.run import joint_norm
 from gradlog.format.sketch import Floats
+from gradlog.trouble.carriers import RISEN, carriers
+from gradlog.trouble.spikes import GROWTH_ADVICE, SPIKE_ADVICE, rise_in_words
 
 WINDOW = 10
 # A spike is this many times both the median of the window before it and the starting level.
@@ -27,24 +29,10 @@ LONE_SPIKE = 100
 # Growth is a norm this many times the lowest window's median, and `ABOVE_START` times the start.
 GROWTH = 300
 ABOVE_START = 100
-# A rise starts at this many times the usual level, and affects the tensors that rose as much.
-RISEN = 3
 # Gradients are huge if the median size over the weights reaches this at the first step.
 HUGE = 1e4
 
-_SPIKE_ADVICE = (
-    "Look at that step's batch for outliers or bad labels, and clip the gradient norm. If it "
-    "repeats, lower the learning rate."
-)
-_GROWTH_ADVICE = "Lower the learning rate or add warm-up, and clip the gradient norm."
 _HUGE_ADVICE = "Use a smaller initialisation, and normalise the inputs and the targets."
-
-
-def exploding(history: History) -> list[Finding]:
-    history = history.at(highest(history.norm, axis=1) > 0)
-    if not len(history.steps):
-        return []
-    return _huge(history) or _rise(history)
 
 
 def raised_steps(history: History, finding: Finding) -> Mask:
@@ -53,7 +41,14 @@ def raised_steps(history: History, finding: Finding) -> Mask:
     return high & (history.steps >= finding.step)
 
 
-def _huge(history: History) -> list[Finding]:
+def _with_gradients(history: History) -> History:
+    return history.at(highest(history.norm, axis=1) > 0)
+
+
+def huge(history: History) -> list[Finding]:
+    history = _with_gradients(history)
+    if not len(history.steps):
+        return []
     sizes = history.size[0]
     typical = median(sizes[history.is_matrix, None])[0]
     if not typical >= HUGE:
@@ -63,7 +58,10 @@ def _huge(history: History) -> list[Finding]:
     return [history.finding("exploding", WARNING, 0, tensors, message, _HUGE_ADVICE, evidence)]
 
 
-def _rise(history: History) -> list[Finding]:
+def rise_in_records(history: History) -> list[Finding]:
+    history = _with_gradients(history)
+    if not len(history.steps):
+        return []
     total = joint_norm(history.norm)
     before = sliding_window_view(np.append(np.full(WINDOW, np.nan), total[:-1]), WINDOW).T
     usual, record = median(before), _records(total)
@@ -90,10 +88,8 @@ def _rise(history: History) -> list[Finding]:
         own_level = median(history.norm[max(first - WINDOW, 0) : first])
         # A tensor that has just joined, by unfreezing or in its optimizer's turn, is no rise.
         known = np.where(own_level > 0, history.norm[place], 0.0)
-        if joint_norm(known[None])[0] >= total[place] / 2:
-            risen = (own_level > 0) & (history.norm[place] >= RISEN * own_level)
-            if risen.any():
-                return [_finding(history, total, level, first, place, risen)]
+        if joint_norm(known[None])[0] >= total[place] / 2 and (known > RISEN * own_level).any():
+            return [_finding(history, total, level, first, place, own_level)]
     return []
 
 
@@ -105,28 +101,27 @@ def _records(values: Floats) -> Floats:
 
 
 def _finding(
-    history: History, total: Floats, level: float, first: int, place: int, risen: Mask
+    history: History, total: Floats, level: float, first: int, place: int, own_level: Floats
 ) -> Finding:
     calm = np.flatnonzero(total[place + 1 :] < RISEN * level)
     end = place + 1 + int(calm[0]) if len(calm) else len(total)
     peak = first + int(total[first:end].argmax())
     ratio = total[peak] / level
     again = int((total[end:] >= SPIKE * level).sum())
-    if end - first == 1:
-        message = f"The gradient norm spiked to {total[peak]:.3g}, {times(ratio)} its usual "
-        message += f"{level:.3g}."
-    else:
-        message = f"The gradient norm grew {times(ratio)}, from {level:.3g} to {total[peak]:.3g} "
-        message += f"at step {history.steps[peak]}."
+    carried = carriers(history.names, history.norm[place], own_level)
+    rise = rise_in_words(level, total[peak], None if end - first == 1 else history.steps[peak])
+    message = f"The gradient norm {rise} {carried.sentence}"
     if again:
         message += f" It was high again in {counted(again, 'later logged step')}."
-    advice = _SPIKE_ADVICE if end - first == 1 and len(calm) else _GROWTH_ADVICE
+    advice = SPIKE_ADVICE if end - first == 1 and len(calm) else GROWTH_ADVICE
     evidence = {
         "usual_norm": level,
         "peak_norm": total[peak],
         "peak_step": history.steps[peak],
         "ratio": ratio,
         "later_spikes": again,
+        **carried.evidence,
     }
-    tensors = history.named(risen)
-    return history.finding("exploding", WARNING, first, tensors, message, advice, evidence)
+    return history.finding(
+        "exploding", WARNING, first, carried.tensors, message, advice, evidence, carried.name
+    )

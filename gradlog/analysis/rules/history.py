@@ -15,11 +15,11 @@ from gradlog.analysis.trace import SHARD, Trace
 from gradlog.format.nonfinite import Facts
 from gradlog.format.record import GRADIENT
 from gradlog.format.sketch import Floats, Ints
+from gradlog.trouble.carriers import layers_of
 
 Mask = NDArray[np.bool_]
 
 _BIAS = re.compile(r"(bias|beta)[^./]*(/rank\d+)?$")
-_LAST_PART = re.compile(r"\.[^./]*(?=(/rank\d+)?$)")
 
 
 class History:
@@ -160,9 +160,7 @@ class History:
     @cached_property
     def layers(self) -> Ints:
         """For each tensor, the number of its layer."""
-        numbers: dict[str, int] = {}
-        owners = (_LAST_PART.sub("", name) for name in self.names)
-        return np.array([numbers.setdefault(owner, len(numbers)) for owner in owners], np.int64)
+        return layers_of(self.names)
 
     def named(self, chosen: Mask) -> tuple[str, ...]:
         return tuple(self.names[column] for column in np.flatnonzero(chosen))

@@ -1,4 +1,4 @@
-// The global norm, above the heat map and on its step axis.
+// The global norm, above the heat map and on its step axis. It is from the trace if there is one.
 
 import { AXIS_HEIGHT, gridLines, linePath, sideLabels, stepAxis, stepMarker } from "./axis.js";
 import { fill, html, nameText, svg } from "./dom.js";
@@ -9,6 +9,9 @@ import { fullScale } from "./scales.js";
 
 const TOP = 8;
 const BOTTOM = 72;
+
+const title = (flows) =>
+  flows.every(({ norm }) => norm.traced) ? "Norm before clipping" : "Global norm";
 
 export function drawNorm(element, { tracks, view }, change) {
   const scale = fullScale(
@@ -48,11 +51,14 @@ export function drawNorm(element, { tracks, view }, change) {
     );
     followPointer(plot, {
       timeline: () => timeline,
-      describe: (slot) => ({
-        title: runLabel(run.name),
-        subtitle: stepRange(...timeline.steps(slot)),
-        lines: describeCell(cells[slot], { label: "Global norm" }),
-      }),
+      describe(slot) {
+        const [start, end] = timeline.columns(slot);
+        return {
+          title: runLabel(run.name),
+          subtitle: stepRange(flow.norm.firsts[start], flow.norm.lasts[end - 1]),
+          lines: describeCell(cells[slot], { label: title([flow]) }),
+        };
+      },
       pick: (slot) => change({ step: timeline.steps(slot)[0] }),
       change,
     });
@@ -79,7 +85,7 @@ export function drawNorm(element, { tracks, view }, change) {
   const side = html(
     "div",
     { class: "side" },
-    html("h3", {}, "Global norm"),
+    html("h3", {}, title(tracks.map(({ flow }) => flow))),
     sideLabels([...ticks, { y: BOTTOM + 15.5, label: "step" }]),
   );
   fill(charts, side, tracks.map(chart));

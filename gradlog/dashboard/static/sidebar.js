@@ -1,4 +1,4 @@
-// Findings, what was skipped, and what could not be read.
+// Findings, what they rest on, what was skipped, and what could not be read.
 
 import { fill, html, whenChanged } from "./dom.js";
 import { counted, runLabel, whole } from "./format.js";
@@ -27,10 +27,10 @@ function nameList(summary, names) {
 }
 
 export function createSidebar({ showRun, follow, address }) {
-  const sections = ["findings", "others", "problems", "skipped"].map((name) =>
+  const sections = ["findings", "scope", "others", "problems", "skipped"].map((name) =>
     html("section", { class: name }),
   );
-  const [findings, others, problems, skipped] = sections;
+  const [findings, scope, others, problems, skipped] = sections;
   const help = html(
     "details",
     { class: "help" },
@@ -44,7 +44,7 @@ export function createSidebar({ showRun, follow, address }) {
   );
 
   function card(finding, severalRuns, first) {
-    const { kind, severity, run, name, step, message, advice, tensors, link } = finding;
+    const { kind, severity, run, name, step, phase, message, advice, tensors, link } = finding;
     const onclick = (event) => {
       if (event.ctrlKey || event.metaKey || event.shiftKey) return;
       event.preventDefault();
@@ -63,7 +63,11 @@ export function createSidebar({ showRun, follow, address }) {
           html("span", { class: "severity" }, severity),
         ),
         html("span", { class: "place" }, name),
-        html("small", {}, `${severalRuns ? `${runLabel(run)}, ` : ""}step ${whole(step)}`),
+        html(
+          "small",
+          {},
+          [severalRuns && runLabel(run), `step ${whole(step)}`, phase].filter(Boolean).join(", "),
+        ),
       ),
       html("p", {}, message),
       html(
@@ -81,7 +85,14 @@ export function createSidebar({ showRun, follow, address }) {
       findings,
       heading("Findings", all.length),
       all.map((finding, at) => card(finding, severalRuns, at === 0)),
-      !all.length && html("p", { class: "clear" }, "Nothing wrong found."),
+      !all.length && html("p", { class: "clear" }, "No findings."),
+    ),
+  );
+  const drawScope = whenChanged((lines) =>
+    fill(
+      scope,
+      heading("Looked at"),
+      lines.map((line) => html("p", { class: "dim" }, line)),
     ),
   );
   const drawOthers = whenChanged((runs) =>
@@ -136,6 +147,11 @@ export function createSidebar({ showRun, follow, address }) {
       drawFindings(
         tracks.flatMap(({ notes }) => notes.findings).sort((a, b) => b.rank - a.rank),
         severalRuns,
+      );
+      drawScope(
+        tracks.map(
+          ({ run, notes }) => `${severalRuns ? `${runLabel(run.name)}: ` : ""}${notes.scope}.`,
+        ),
       );
       drawOthers(
         runs

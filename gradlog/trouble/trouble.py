@@ -1,0 +1,21 @@
+"""What the rules on the trace report, for the logger to warn of and the report to list."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+EXPLODING, DIVERGING = "exploding", "diverging"
+
+
+class Trouble(NamedTuple):
+    kind: str
+    is_warning: bool  # otherwise it is something that healthy runs also show
+    step: int
+    last_step: int
+    name: str
+    tensors: tuple[str, ...]
+    message: str
+    advice: str
+    evidence: dict[str, float]
+    is_ongoing: bool  # at the last update that had finite gradients
+    gradients_rose: bool = True
