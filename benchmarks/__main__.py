@@ -8,7 +8,16 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--mxnet-python", required=True, help="the Python of the MXNet environment")
 mxnet_python = parser.parse_args().mxnet_python
 
-for name in ("cpu", "gluon", "scale", "reading", "dashboard", "diagnosis"):
+for name in (
+    "cpu",
+    "gluon",
+    "scale",
+    "reading",
+    "trace_reading",
+    "dashboard",
+    "diagnosis",
+    "trouble",
+):
     print(f"\n## {name}\n", flush=True)
     python = mxnet_python if name == "gluon" else sys.executable
     subprocess.run([python, "-m", f"benchmarks.{name}"], check=True)

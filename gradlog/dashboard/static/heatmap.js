@@ -181,6 +181,7 @@ export function createHeatmap({ change, openCell }) {
           html("code", {}, metric.option),
           " to GradLogger.",
         );
+      else if (tracks.every(({ run }) => !run.steps)) fill(note, "No step has a full record yet.");
       else fill(note, "No gradient was logged. The Skipped list says why.");
       markSelection();
       painted = new Set();

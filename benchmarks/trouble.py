@@ -1,0 +1,42 @@
+"""Counts the spikes and divergences that are found in longer runs, and the false alarms."""
+
+import argparse
+import tempfile
+from collections import Counter
+
+import torch
+
+from benchmarks.measure import print_table
+from tests.support.traced_runs import HELD_OUT, TUNED, findings_of
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[100, 101, 102])
+    parser.add_argument("--only", choices=["tuned", "held out"])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    rows, misses = [], []
+    for title, cases in {"tuned": TUNED, "held out": HELD_OUT}.items():
+        if options.only not in (None, title):
+            continue
+        counts: dict[str | None, Counter[str]] = {}
+        for name, case in cases.items():
+            for seed in options.seeds:
+                with tempfile.TemporaryDirectory() as logdir:
+                    findings, told = findings_of(case, logdir, seed)
+                right = case.is_met_by(findings)
+                warned = case.kind in told if case.kind else not told
+                counts.setdefault(case.kind, Counter()).update(runs=1, right=right, warned=warned)
+                if not (right and warned):
+                    got = [(one.kind, one.severity, one.name, one.step) for one in findings]
+                    misses.append(f"- {name}, seed {seed}: {got}; while training: {told}")
+        for kind, count in counts.items():
+            numbers = (str(int(count[key])) for key in ("runs", "right", "warned"))
+            rows.append([title, f"`{kind}`" if kind else "healthy", *numbers])
+    print_table(["Cases", "Kind", "Runs", "Right in the report", "Right while training"], rows)
+    print("\n".join(misses))
+
+
+if __name__ == "__main__":
+    main()
