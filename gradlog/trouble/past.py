@@ -17,9 +17,11 @@ START = 5
 # A spike is this many times the window's median, and `ABOVE_HIGH` times its 90th percentile.
 SPIKE = 8
 ABOVE_HIGH = 4
+# In a noisy run, it is at least the window's spread to this power above the median.
+LEAST_SPREADS = 1.5
 # It is also this many times every earlier ordinary norm, unlike a converged model's hard batch.
 ABOVE_RECORD = 4
-# Or it is the window's spread to this power above the median, and `OF_START` of the start.
+# Or else it is the spread to this higher power above the median, and `OF_START` of the start.
 SPREADS = 3
 OF_START = 0.1
 # Until the window is full, a spike must be up to this many times higher still.
@@ -85,9 +87,10 @@ class NormPast:
         self._lowest = min(self._lowest, self.usual)
         self.calmest = max(self._lowest, self.start)
         # The limit keeps the power inside the range of a float.
-        out_of_calm = max(self.usual * min(self.high / low, 1e9) ** SPREADS, OF_START * self.start)
+        spread = min(self.high / low, 1e9)
+        out_of_calm = max(self.usual * spread**SPREADS, OF_START * self.start)
         unlike_past = min(ABOVE_RECORD * self._record, out_of_calm)
-        bar = max(SPIKE * self.usual, ABOVE_HIGH * self.high, unlike_past)
+        bar = max(self.usual * max(SPIKE, spread**LEAST_SPREADS), ABOVE_HIGH * self.high, unlike_past)
         self.bar = self.spike_bar = bar * (EARLY - (EARLY - 1) * seen / WINDOW)
         if not self._has_grown:
             self.bar = min(self.bar, max(GROWTH * self._lowest, ABOVE_START * self.start))

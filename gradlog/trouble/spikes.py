@@ -22,7 +22,7 @@ Mask = NDArray[np.bool_]
 LONE_SPIKE = 30
 # It must then have this share of the usual global norm.
 LONE_SHARE = 0.05
-# Spikes that are named for different tensors, and a window apart, get at most this many findings.
+# Spikes that are named for different tensors get at most this many findings.
 MOST_FINDINGS = 3
 # Spikes are part of the training if they come from the start, in one update of this many, and
 # `FEWEST_ROUTINE` times or more. A penalty that is added every few steps makes such spikes.
@@ -175,9 +175,9 @@ class SpikeScan:
             rise.peak, rise.peak_step = total, rise.last_step
 
     def _earlier_like(self, rise: Rise) -> Rise | None:
-        """The rise to which this one is added: one that has just been, or one of the same name."""
+        """The rise to which this one is added: a long one just before, or one of the same name."""
         for earlier in self._rises:
-            if rise.row - earlier.latest_row <= WINDOW and not earlier.lone:
+            if rise.row - earlier.latest_row <= WINDOW and earlier.row < earlier.last_row:
                 return earlier
         same = [earlier for earlier in self._rises if earlier.carriers.name == rise.carriers.name]
         return same[0] if same else self._rises[-1] if len(self._rises) == MOST_FINDINGS else None
