@@ -23,7 +23,8 @@ class GradLogger:
 
     Args:
         writer: A torch, tensorboardX or MXBoard `SummaryWriter`, or a directory.
-        every: "auto" logs steps 0-9, every 10th to 1,000, then every 100th. N logs 0, N, 2N.
+        every: "auto" logs steps 0-9, every 10th to 1,000, then every 100th, and each jump or
+            first NaN in the trace. N logs 0, N, 2N.
         include: Log only these parameters: a glob, several globs, or a callable on the name.
         exclude: Leave these parameters out; given as `include` is.
         bins: None for compact buckets cut from the sketch, or a number of equal-width bins.
@@ -34,7 +35,9 @@ class GradLogger:
         weights: Also log histograms of the weights.
         updates: Also log each tensor's update-to-weight ratio. Copies the weights on logged steps.
         activations: Also log the gradient at the outputs of all layers (True) or some (globs).
-        guard: Check every step for NaN and inf, before clipping, and record where they began.
+        guard: Check each layer for NaN and inf on every step, and name the one that made them.
+        trace: Keep every update's norms before clipping, its loss and its learning rates.
+        tags: Which families of stock tags to write, such as ["gradients"]. None writes all.
     """
 
     def __init__(self, writer: Any, **options: Any) -> None:

@@ -17,7 +17,7 @@ def parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return {}
 
 

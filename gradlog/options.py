@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradlog.format.record import FAMILIES
+
 Patterns = str | Iterable[str] | Callable[[str], object]
 MAX_BINS = 10_000
 
@@ -52,6 +54,14 @@ def whole_number(value: Any, option: str, least: int, most: int = 2**62, also: s
     return int(value)
 
 
+def _families(tags: Any) -> frozenset[str]:
+    given = FAMILIES if tags is None else [tags] if isinstance(tags, str) else tags
+    families = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(each, str) and each in FAMILIES for each in families):
+        raise ValueError(f"tags must be None or a list of {', '.join(FAMILIES)}; got {tags!r}")
+    return frozenset(families)
+
+
 @dataclass(kw_only=True)
 class Options:
     every: int | str = "auto"
@@ -66,10 +76,13 @@ class Options:
     updates: bool = False
     activations: bool | Patterns = False
     guard: bool = False
+    trace: bool = True
+    tags: str | Iterable[str] | None = None
 
     included: Matcher | None = field(init=False)
     excluded: Matcher | None = field(init=False)
     layers: Matcher | None = field(init=False)
+    families: frozenset[str] = field(init=False)  # of the stock tags that are written
 
     def __post_init__(self) -> None:
         if self.every != "auto":
@@ -93,6 +106,8 @@ class Options:
         self.excluded = None if self.exclude is None else matcher(self.exclude, "exclude")
         is_switch = isinstance(self.activations, bool)
         self.layers = None if is_switch else matcher(self.activations, "activations")  # type: ignore[arg-type]
+        # With `updates` alone, the weights are read only as the base of the ratio.
+        self.families = _families(self.tags) - (set() if self.weights else {"weights"})
 
     @property
     def selection_may_change(self) -> bool:

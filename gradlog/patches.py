@@ -61,6 +61,10 @@ class Patch:
                 delattr(self._owner, self._name)
             else:
                 setattr(self._owner, self._name, replaced)
+        # Another of our patches may have had to leave its wrapper under this one.
+        other = getattr(present, "gradlog_patch", None)
+        if other is not None and other._acting is None and other._is_ours(present):
+            other.remove()
 
     def _is_ours(self, function: Any) -> bool:
         return any(function is each for each in self._replaced)
@@ -72,6 +76,7 @@ class Patch:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return (observed if self._acting is wrapper else original)(*args, **kwargs)
 
+        wrapper.gradlog_patch = self  # type: ignore[attr-defined]
         return wrapper
 
 

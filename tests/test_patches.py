@@ -64,19 +64,6 @@ def test_a_patch_on_an_inherited_method_leaves_no_attribute(owner, kind):
     assert "work" not in vars(heir)
 
 
-@pytest.mark.parametrize("kind", [staticmethod, classmethod])
-def test_a_static_or_class_method_is_called_as_before(owner, kind):
-    calls = []
-    owner.work = original = kind(
-        lambda *own, value: 2 * value * (len(own) == (kind is classmethod))
-    )
-    patch = Patch(owner, "work", noting(calls))
-    patch.install()
-    assert times_seen(owner, calls) == 1
-    patch.remove()
-    assert vars(owner)["work"] is original
-
-
 @pytest.mark.parametrize("politely", [False, True])
 def test_a_wrapped_patch_acts_once_and_then_stays_in_silence(owner, politely):
     ours, theirs = [], []

@@ -49,11 +49,6 @@ class Assembler:
             table = table.take(rows)
         return Assembled(Reading(layout, lambda: table), shards)
 
-    def label(self, name: str, role: Role, is_shard: bool) -> str:
-        part = "/shard_rank" if is_shard else "/rank" if role.same_names else ""
-        prefix = f"{self._model}/" if self._model else ""
-        return prefix + name + (f"{part}{role.rank}" if part else "")
-
     def _arrange(
         self, listing: Layout, unseen: Layout | None, sources: tuple[_Source, ...], role: Role
     ) -> tuple[Layout, Ints, frozenset[str]]:
@@ -73,7 +68,9 @@ class Assembler:
         if role.replica:
             ordered = [(entry, row) for entry, row in ordered if entry.shard]
         shards = frozenset(entry.name for entry, _ in ordered if entry.shard)
-        entries = [e._replace(name=self.label(e.name, role, e.name in shards)) for e, _ in ordered]
+        entries = [
+            e._replace(name=role.label(self._model, e.name, e.name in shards)) for e, _ in ordered
+        ]
         rows = [row for entry, row in ordered if entry.skip is None]
         return Layout(entries), np.array(rows, np.int64), shards
 

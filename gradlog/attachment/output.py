@@ -26,6 +26,7 @@ _worker_exits: dict[int, multiprocessing.util.Finalize[Any]] = {}
 class Output:
     def __init__(self, writer: Any, notices: Notices) -> None:
         self.background = BackgroundWriter(writer, notices)
+        self.background.owner = self  # its queue must be flushed even if the logger is dropped
         self.attachments: list[Attachment] = []
         self._writer = writer
         self._patches = [] if isinstance(writer, (str, os.PathLike)) else _patches_of(writer)
@@ -89,8 +90,9 @@ def _patches_of(writer: Any) -> list[Patch]:
 
         return flushing
 
-    # The patches outlive a logger that is dropped without `close`, so they are kept on the writer.
-    patches: list[Patch] = getattr(writer.flush, "gradlog_patches", [])
+    # The patches outlive a logger that is dropped without `close`, so the writer has them too.
+    shared = (output._patches for output in _outputs_to(writer))
+    patches: list[Patch] = next(shared, getattr(writer.flush, "gradlog_patches", []))
     if not patches:
         for name in ("flush", "close"):
             patches.append(Patch(writer, name, functools.partial(wrap, final=name == "close")))

@@ -2,51 +2,80 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
+from collections.abc import Callable
 
 from gradlog.attachment.assembly import Assembler
+from gradlog.attachment.turns import Turns
 from gradlog.capture.model import Model, Role
 from gradlog.capture.pending import Alarm, PendingRecord
 from gradlog.capture.reading import Reading
-from gradlog.format.record import GRADIENT, WEIGHT, Record
+from gradlog.format.nonfinite import Facts
+from gradlog.format.record import GRADIENT, WEIGHT, Layout, Record
+from gradlog.format.table import Table
 from gradlog.loop.events import is_routine_overflow
-from gradlog.measures.nonfinite import find_origin
-from gradlog.notices import listed
+from gradlog.trouble.origin import warning
 from gradlog.writers.background import BackgroundWriter
 from gradlog.writers.summaries import encode
 
 
 class Publisher:
-    def __init__(self, model: Model, name: str | None, writer: BackgroundWriter) -> None:
+    def __init__(
+        self, model: Model, name: str | None, writer: BackgroundWriter, turns: Turns
+    ) -> None:
+        self.name, self.directory = name, writer.sink.directory
         self.written = 0
-        self.role: Role | None = None  # decided by the first record
+        self.role: Role | None = None  # decided by the first step
         self.is_silent = False  # another rank writes all that this one could
-        self._model, self._name, self._writer = model, name, writer
+        self._model, self._writer, self._turns = model, writer, turns
         self._assembler = Assembler(name)
+        self._early: list[Callable[[Role], bytes | None]] = []  # waiting for the role
         self._gradients_written = False
         self._first_empty: str | None = None
         self._last_alarm: tuple[int | None, list[str]] = None, []
 
     def publish(self, record: PendingRecord) -> None:
-        if not (record.parts or record.checks):
-            return
-        role = self.role or self._elect(record)
-        if not self.is_silent:
-            self._writer.put(lambda: self._encode(record, role))
+        has_contents = bool(record.parts or record.checks)
+        if self.role is None and (has_contents or record.identity):
+            self.elect(record)
+        if has_contents:
+            self.write(functools.partial(self._encode, record))
+
+    def write(self, job: Callable[[Role], bytes | None]) -> None:
+        role = self.role or (None if self._model.has_other_ranks() else Role())
+        if role is None:
+            self._early.append(job)
+        elif not self.is_silent or self._model.uses_collectives:
+            self._writer.put(lambda: job(role))
+
+    def later(self, seconds: float, action: Callable[[], None]) -> None:
+        self._writer.call_later(seconds, lambda: self._turns.request(action, wait=False))
+
+    def elect(self, record: PendingRecord | None) -> None:
+        """With no record, as when every update was skipped, the ranks go by their names alone."""
+
+        @functools.cache
+        def contents() -> Reading:
+            if record is None:
+                return Reading(Layout([]), Table.empty)
+            alarm = None if record.parts or record.identity else _alarm_of(record)
+            parts = [alarm.gradients] if alarm else record.parts
+            return record.identity or self._assembler.assemble(record, parts, Role()).reading
+
+        self.role = self._model.elect(contents)
+        self.is_silent = self.role.replica and not any(e.shard for e in contents().layout.entries)
+        early, self._early = self._early, []
+        for job in early:
+            self.write(job)
+
+    def finish(self) -> None:
+        if self._early:
+            self.elect(None)
 
     def why_empty(self) -> str | None:
         """Why no record so far has held a gradient, if that is so."""
         return None if self._gradients_written else self._first_empty
-
-    def _elect(self, record: PendingRecord) -> Role:
-        def contents() -> Reading:
-            alarm = None if record.parts else _alarm_of(record)
-            parts = [alarm.gradients] if alarm else record.parts
-            return self._assembler.assemble(record, parts, Role()).reading
-
-        self.role = role = self._model.elect(contents)
-        self.is_silent = role.replica and not any(e.shard for e in contents().layout.entries)
-        return role
 
     def _encode(self, pending: PendingRecord, role: Role) -> bytes | None:
         """Runs on the writer's thread, in step order."""
@@ -62,9 +91,7 @@ class Publisher:
         if role.replica and not reading.layout.entries:
             return None
 
-        origin = [
-            self._assembler.label(n, role, n in shards) for n in (alarm.origin if alarm else ())
-        ]
+        origin = [role.label(self.name, n, n in shards) for n in (alarm.origin if alarm else ())]
         alarmed_step, last_origin = self._last_alarm
         if origin:
             self._last_alarm = pending.step, origin
@@ -78,7 +105,7 @@ class Publisher:
             pending.wall_time,
             reading.layout,
             reading.table(),
-            self._name,
+            self.name,
             rank=role.rank if shards or role.partial else None,
             when=pending.when if pending.parts else "backward",
             loss_scale=pending.loss_scale(),
@@ -87,9 +114,9 @@ class Publisher:
         )
         self._note_emptiness(record)
         if origin or spread:
-            self._warn_nonfinite(record, spread, reading.nonfinite(WEIGHT))
+            self._warn_nonfinite(record, reading)
         self.written += 1
-        return encode(record, weight_histograms=self._model.options.weights)
+        return encode(record, self._model.options.families)
 
     def _note_emptiness(self, record: Record) -> None:
         self._gradients_written |= bool(len(record.layout.rows_of(GRADIENT)))
@@ -103,18 +130,23 @@ class Publisher:
                     "gradients are kept outside .grad, pass gradient= to attach"
                 )
 
-    def _warn_nonfinite(self, record: Record, spread: list[str], weights: list[str]) -> None:
-        origin = record.origin or find_origin(spread, weights)
-        last = [entry.name for entry in record.layout.sketched if entry.kind == GRADIENT][-1:]
-        where = f"beginning in {listed(origin)}"
-        if last and last[0] in origin and len(spread) > len(origin):
-            where = f"from the last layer ({listed(origin)}) on, so the loss may be the cause"
-        hint = "" if self._model.options.guard else " guard=True finds the first such step."
-        self._model.notices.warn(
-            f"nonfinite {self._name}",
-            f"non-finite gradients (NaN or inf) at step {record.step}, {where}.{hint} "
-            f"For more, run: gradlog report {self._writer.sink.directory!r}",
+    def _warn_nonfinite(self, record: Record, reading: Reading) -> None:
+        model = self._model
+        # The trace has seen more of the same step, and gives the warning itself.
+        is_traced = model.options.trace or model.options.guard
+        if is_traced and record.when != "manual" and not model.uses_collectives:
+            return
+        has_weights = len(record.layout.rows_of(WEIGHT))
+        facts = Facts(
+            record.step,
+            tensors=tuple(e.name for e in record.layout.sketched if e.kind == GRADIENT),
+            gradients=tuple(reading.nonfinite(GRADIENT)),
+            before_clipping=record.when == "backward",
+            weights=tuple(reading.nonfinite(WEIGHT)) if has_weights else None,
+            guessed=tuple(record.origin),
         )
+        message = warning([facts], model.options.guard, self.directory)
+        model.notices.warn(f"nonfinite {self.name}", message)
 
 
 def _alarm_of(record: PendingRecord) -> Alarm | None:

@@ -18,7 +18,7 @@ class Turns:
         self._is_taken = False
         self._requests: deque[Callable[[], object]] = deque()
 
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """For the loop's events. An error, or an event caused by another, gives None."""
         with self._lock:
             if self._is_taken:
@@ -29,10 +29,10 @@ class Turns:
                 if self._requests:
                     self._serve()
 
-    def request(self, action: Callable[[], object]) -> None:
+    def request(self, action: Callable[[], object], wait: bool = True) -> None:
         """Runs `action` now if that is safe, and else as soon as the running event has ended."""
         self._requests.append(action)
-        if self._lock.acquire(timeout=PATIENCE_SECONDS):
+        if self._lock.acquire(timeout=PATIENCE_SECONDS if wait else 0):
             try:
                 if not self._is_taken:
                     self._serve()

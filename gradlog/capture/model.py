@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
+from gradlog.capture.norms import Norms
 from gradlog.capture.plan import Listing, Plan
 from gradlog.capture.reading import Names, Number, Reader, Reading, Tensor, known, split_skips
 from gradlog.format.record import Skip
@@ -47,6 +47,26 @@ class Role(NamedTuple):
     partial: bool = False  # other ranks write other parts of the model
     same_names: bool = False  # and they do so under the same names, to the same directory
 
+    def label(self, model: str | None, name: str, is_shard: bool) -> str:
+        """The name under which a tensor is written."""
+        part = "/shard_rank" if is_shard else "/rank" if self.same_names else ""
+        return (f"{model}/" if model else "") + name + (f"{part}{self.rank}" if part else "")
+
+
+class Exchange(Protocol):
+    """Carries messages from the ranks of a sharded model to the one that writes, with no wait."""
+
+    is_writer: bool
+    senders: Mapping[int, frozenset[str]]  # by rank, the tensors that it holds another part of
+
+    def send(self, message: bytes) -> None: ...
+
+    def receive(self) -> Iterable[tuple[int, bytes]]: ...
+
+
+def _always() -> bool:
+    return True
+
 
 class Model(ABC):
     """The user's model, held weakly."""
@@ -57,6 +77,10 @@ class Model(ABC):
     uses_collectives = False
     # The optimizer's gradients are not those that backward leaves, as with master weights.
     has_indirect_gradients = False
+    is_sharded = False
+    shard_names: frozenset[str] = frozenset()  # tensors of which this rank writes its own part
+    tracks_edits = False  # `edited_since_backward` can tell that there was none
+    checks_layers = False  # a measure wants the values at each layer to be reported
 
     def __init__(self, net: Any, options: Options, notices: Notices) -> None:
         self.options, self.notices = options, notices
@@ -153,18 +177,34 @@ class Model(ABC):
         """Of this rank's part of each tensor among `values`."""
         return self.kernels.norms(split_skips(values)[1])
 
-    def known_finite(self, selection: Selection) -> bool:
+    def named_norms(self, names: Names, values: Values) -> Norms:
+        skips, tensors = split_skips(values)
+        if skips:
+            names = tuple(name for place, name in enumerate(names) if place not in skips)
+        return Norms.of_future(names, self.norms(list(tensors)))
+
+    def gradient_norms(self, selection: Selection) -> Norms:
+        return self.named_norms(selection.names, selection.gradients)
+
+    def known_finite(self, selection: Selection, norms: Callable[[], Norms]) -> bool:
         """True if no gradient holds NaN or inf; False if one does, or if telling takes a wait."""
-        if not self.on_host(selection.gradients):
-            return False
-        norms = self.norms(selection.gradients)
-        return norms.done() and bool(np.isfinite(norms.result()).all())
+        return self.on_host(selection.gradients) and norms().known_finite()
+
+    def numbers(self, scalars: Sequence[Scalar]) -> tuple[list[Number], Callable[[], bool]]:
+        """Those on a device travel in one copy. Also returns a test of whether that has arrived."""
+        on_device = [each for each in scalars if not isinstance(each, float)]
+        if not on_device:
+            return list(map(known, scalars)), _always
+        future, rows = self.kernels.values(on_device), itertools.count()
+
+        def arriving(row: int) -> Number:
+            return lambda: float(future.result()[row])
+
+        numbers = [known(s) if isinstance(s, float) else arriving(next(rows)) for s in scalars]
+        return numbers, future.done
 
     def number(self, scalar: Scalar) -> Number:
-        if isinstance(scalar, float):
-            return known(scalar)
-        future = self.kernels.values([scalar])
-        return lambda: float(future.result()[0])
+        return known(scalar) if isinstance(scalar, float) else self.numbers([scalar])[0][0]
 
     # What follows has a default that suits a framework with nothing more to tell.
 
@@ -175,11 +215,22 @@ class Model(ABC):
         """None if the gradients are as backward left them; else those changed on their own."""
         return []
 
+    def written_since_update(self, chosen: Sequence[Parameter]) -> frozenset[str]:
+        """The weights that are known to have been changed by something other than an optimizer."""
+        return frozenset()
+
     def has_gradients(self) -> bool:
         return False
 
     def why_unseen(self, layer: str) -> str:
         return "it did not run, or no gradient reached its output"
+
+    def has_other_ranks(self) -> bool:
+        return False
+
+    def shard_exchange(self) -> Exchange | None:
+        """None unless the norms of this rank's shards are to be added to the other ranks'."""
+        return None
 
     def elect(self, first_record: Callable[[], Reading]) -> Role:
         """Decides what this rank writes."""

@@ -41,6 +41,9 @@ class PendingRecord:
         self.checks: list[Check] = []
         self.loss_scale, self.overflows = ONE, ZERO
         self.overflow: Number | None = ZERO  # None if only the gradients can tell
+        self.identity: Reading | None = None  # gradients by which replicas know each other
+        self.is_provisional = False  # it is of a pass that may turn out to be no step
+        self._unconfirmed: list[Callable[[bool], None]] = []
         self.has_news = False  # something has been added since it was last published
 
     def add(self, part: Part, replace: bool = True) -> None:
@@ -50,6 +53,22 @@ class PendingRecord:
     def add_check(self, check: Check) -> None:
         self.checks.append(check)
         self.has_news = True
+
+    def identify_by(self, reading: Reading) -> None:
+        self.identity, self.has_news = self.identity or reading, True
+
+    def when_confirmed(self, action: Callable[[bool], None]) -> None:
+        """Runs `action` once it is known whether these gradients made a step."""
+        if self.is_provisional:
+            self._unconfirmed.append(action)
+            self.has_news = True
+        else:
+            action(True)
+
+    def confirm(self, was_used: bool) -> None:
+        actions, self._unconfirmed = self._unconfirmed, []
+        for action in actions:
+            action(was_used)
 
     def keep_only_alarms(self) -> None:
         """The record is then written only if a check finds NaN or inf."""

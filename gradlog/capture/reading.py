@@ -34,6 +34,7 @@ ZERO, ONE = known(0.0), known(1.0)
 class Reading(NamedTuple):
     layout: Layout
     table: Callable[[], Table]  # waits for the device
+    done: Callable[[], bool] = lambda: False  # whether that needs no wait
 
     def unscaled(self, scale: Number) -> Reading:
         # A scale that has decayed to zero cannot be taken out.
@@ -70,8 +71,8 @@ class Reader:
         future = self._kernels.sketch(tensors, bins)
         described = self._describe(kind, names, skips, tensors, future.failures)
         if (rows := described.rows) is None:
-            return Reading(described.layout, future.result)
-        return Reading(described.layout, lambda: future.result().take(rows))
+            return Reading(described.layout, future.result, future.done)
+        return Reading(described.layout, lambda: future.result().take(rows), future.done)
 
     def joined(self, readings: Sequence[Reading], shards: Collection[str] = ()) -> Reading:
         """One reading of all their tensors. Those named in `shards` are marked as such."""

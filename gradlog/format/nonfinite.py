@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 FACTS_TAG = "gradlog/nonfinite_facts"
@@ -33,10 +33,23 @@ class Facts:
     weights: Names | None = None  # those that were not finite before the update, if looked at
     last_finite_step: int | None = None  # the last update that was seen with finite gradients
     follows_it: bool = False  # no update came between that one and this
+    weights_were_edited: bool = False  # something other than that update has written to them
     seen_in: str | None = None  # INPUT, FORWARD, LOSS or BACKWARD, if the layers were checked
-    layer: str | None = None  # the module in which it was seen
+    layer: str | None = None  # the module in which it was seen; "" for the model itself
     operation: str | None = None  # the autograd node in which it was seen
-    seen_at: int | None = None  # the step of that check, which may be a later one
+    took_step: bool = True  # if not, a scaler or the loop left the gradients unused
+    guessed: Names = ()  # the `origin` of a record, where that is all there is
+
+    def named(self, model: str | None, rank: int | None) -> Facts:
+        """With the model's name before each tensor's and layer's, as in records."""
+        prefix = f"{model}/" if model else ""
+        changes: dict[str, Any] = {
+            key: tuple(prefix + name for name in names)
+            for key, names in vars(self).items()
+            if isinstance(names, tuple)
+        }
+        layer = self.layer and prefix + self.layer
+        return replace(self, model=model, rank=rank, layer=layer, **changes)
 
 
 def pack(facts: Facts) -> bytes:

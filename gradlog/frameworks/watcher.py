@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, cast
@@ -10,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 from gradlog.attachment.attachment import Attachment
 from gradlog.capture.model import GradientSource, Model, Parameter, Values
 from gradlog.format.record import skip
+from gradlog.patches import Hooks
 
 OwnModel = TypeVar("OwnModel", bound=Model)
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -30,6 +32,24 @@ def never_raises(method: Method) -> Method:
     return cast(Method, call)
 
 
+class Switched:
+    """A listener of hooks that are needed only at times."""
+
+    _is_on = _is_stopped = False
+    hooks: Hooks[Any]
+
+    def switch(self, on: bool) -> None:
+        if on != self._is_on and not self._is_stopped:
+            self._is_on = on
+            (self.hooks.add if on else self.hooks.remove)(self)
+        elif self._is_on:
+            self.hooks.mend()
+
+    def stop(self) -> None:
+        self.switch(False)
+        self._is_stopped = True
+
+
 class Hints(NamedTuple):
     """What the user has said in place of leaving it to be inferred."""
 
@@ -43,10 +63,10 @@ class Hints(NamedTuple):
 def checked_hints(optimizer: Any, gradient: Any) -> Hints:
     several = isinstance(optimizer, (list, tuple))
     optimizers = () if optimizer is None else tuple(optimizer) if several else (optimizer,)
-    if not all(callable(getattr(each, "step", None)) for each in optimizers) or optimizer in (
-        [],
-        (),
-    ):
+    steps = [
+        not isinstance(each, type) and callable(getattr(each, "step", None)) for each in optimizers
+    ]
+    if not all(steps) or (several and not steps):
         raise TypeError(
             f"optimizer must be an object with a step method, or a list of them; got {optimizer!r}"
         )
@@ -67,7 +87,12 @@ def checked_hints(optimizer: Any, gradient: Any) -> Hints:
 
 def owner_of_step(optimizer: Any) -> Any:
     """Where to wrap `step`. A wrapper on the object itself would be pickled and copied with it."""
-    return type(optimizer) if hasattr(type(optimizer), "step") else optimizer
+    is_method = inspect.isfunction(inspect.getattr_static(type(optimizer), "step", None))
+    return (
+        type(optimizer)
+        if is_method and "step" not in getattr(optimizer, "__dict__", ())
+        else optimizer
+    )
 
 
 class Watcher(ABC, Generic[OwnModel]):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +41,25 @@ def is_routine_overflow(overflow: float, loss_scale: float) -> bool:
 class GradientsCleared:
     """The gradients that earlier backward passes left are gone or overwritten."""
 
+    is_partial: bool = False  # some of them are still there
+
+
+class Place(enum.Enum):
+    INPUT = "a layer is given them"
+    OUTPUT = "a layer has returned them"
+    GRADIENT = "an operation has passed them back"
+
+
+@dataclass(slots=True)
+class LayerValues:
+    """Tensors at a layer, reported only while the layers are checked for NaN."""
+
+    place: Place
+    layer: str | None  # None for an operation outside the model
+    values: Sequence[Any]
+    masks: Sequence[Any] = ()  # tensors in which an infinity may be meant
+    operation: str | None = None
+
 
 @dataclass(slots=True)
 class LayerGradient:
@@ -53,7 +73,10 @@ class LayerGradient:
 class BackwardEnded:
     """A backward pass has added to the model's gradients."""
 
+    select: Callable[[], Any] = list  # lists the model's tensors
     scaling: Scaling = UNSCALED
+    losses: Sequence[Scalar] = ()  # what the pass started from
+    losses_are_scaled: bool = True
 
 
 @dataclass(slots=True)
@@ -62,46 +85,60 @@ class BackwardAbandoned:
 
 
 @dataclass(slots=True)
-class UpdateBegins:
-    """An optimizer has its gradients, and has not changed a weight yet."""
+class EditBegins:
+    """The gradients are about to be clipped or unscaled."""
 
-    keys: Keys
-    select: Callable[[], Any]  # lists the optimizer's tensors; called only if they are to be read
-    scaling: Scaling = UNSCALED
-    is_inner: bool = False  # the running update is being handed on to an inner optimizer
-    during_backward: bool = False
+    is_of_unknown_size: bool = False  # as with clipping by value
 
 
 @dataclass(slots=True)
-class UpdateSkipped:
-    """A loss scaler has found an overflow, and skips this optimizer's update."""
+class ClippedByNorm:
+    gradient_ids: Sequence[int]
+    total_norm: Scalar
+    max_norm: float
 
+
+@dataclass(slots=True)
+class Updating:
     keys: Keys
+    select: Callable[[], Any] = list  # lists the optimizer's tensors, if they are to be read
+    scaling: Scaling = UNSCALED
+    is_inner: bool = False  # the running update is being handed on to an inner optimizer
+    during_backward: bool = False
+    # Each parameter group's learning rate, which can be asked for once the update has ended.
+    rates: Callable[[], Sequence[Callable[[], float]]] = list
+
+
+class UpdateBegins(Updating):
+    """An optimizer has its gradients, and has not changed a weight yet."""
+
+    __slots__ = ()
+
+
+class UpdateSkipped(Updating):
+    """A loss scaler has found a routine overflow, and skips this optimizer's update."""
+
+    __slots__ = ()
 
 
 @dataclass(slots=True)
 class UpdateEnded:
-    select: Callable[[], Any]
+    select: Callable[[], Any] = list
 
 
 Event = (
     GradientsCleared
+    | LayerValues
     | LayerGradient
     | BackwardEnded
     | BackwardAbandoned
-    | UpdateBegins
-    | UpdateSkipped
+    | EditBegins
+    | ClippedByNorm
+    | Updating
     | UpdateEnded
 )
 
 
-def update_event(
-    keys: Keys,
-    select: Callable[[], Any],
-    scaling: Scaling = UNSCALED,
-    is_inner: bool = False,
-    during_backward: bool = False,
-) -> UpdateBegins | UpdateSkipped:
-    if scaling is not UNSCALED and not is_inner and scaling.skips_update:
-        return UpdateSkipped(keys)
-    return UpdateBegins(keys, select, scaling, is_inner, during_backward)
+def update_kind(scaling: Scaling, is_inner: bool = False) -> type[Updating]:
+    is_skipped = scaling is not UNSCALED and not is_inner and scaling.skips_update
+    return UpdateSkipped if is_skipped else UpdateBegins

@@ -30,30 +30,31 @@ class NoOptimizerLoop(Generic[Held]):
     ) -> None:
         self.first_unwritten = first_step  # where the count resumes if an optimizer steps
         self.updates_by_hand = False
-        self.cycles = self.dropped = 0
+        self.cycles = self.dropped = self._large = 0
         self._held: list[Held] = []
-        self._optimizer_exists = functools.cache(optimizer_exists)
+        self.optimizer_exists = functools.cache(optimizer_exists)
         self._weights_moved = weights_moved
         self._first_end = 0.0
 
-    def end_cycle(self, record: Held | None) -> bool:
+    def end_cycle(self, record: Held | None, is_large: bool = True) -> bool:
         """Holds the cycle's record, if it has one. True if the wait for an optimizer is over."""
         self.cycles += 1
         self._first_end = self._first_end or time.monotonic()
-        if record is not None and len(self._held) < MOST_HELD:
+        if record is not None and (self._large < MOST_HELD or not is_large):
             self._held.append(record)
+            self._large += is_large
         elif record is not None:
             self.dropped += 1
         # A look at the weights costs a read, so it is taken after 1, 2, 4, 8, ... cycles.
         if not self.updates_by_hand and self.cycles.bit_count() == 1:
-            self.updates_by_hand = self._weights_moved() and not self._optimizer_exists()
+            self.updates_by_hand = self._weights_moved() and not self.optimizer_exists()
         if self.updates_by_hand:
             return True
         waited = time.monotonic() - self._first_end >= SECONDS
         if self.cycles < (FEWEST_CYCLES if waited else MOST_HELD):
             return False
-        return self.cycles >= CYCLES_WITH_IDLE_OPTIMIZER or not self._optimizer_exists()
+        return self.cycles >= CYCLES_WITH_IDLE_OPTIMIZER or not self.optimizer_exists()
 
     def take(self) -> list[Held]:
-        held, self._held = self._held, []
+        held, self._held, self._large = self._held, [], 0
         return held

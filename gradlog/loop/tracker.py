@@ -32,6 +32,7 @@ class Step(NamedTuple):
     is_due: bool
     # The user's first step may have passed a multiple. Only the size of its next move tells.
     is_tentative: bool = False
+    part: int = 0  # how many updates, or skipped updates, had this number before
 
 
 class StepTracker:
@@ -56,7 +57,7 @@ class StepTracker:
     def restart(self, upcoming: int) -> None:
         self.upcoming = upcoming  # the number that the next step gets, unless the user gives one
         self._foreseen, self.current = self.current, None  # the step as backward last saw it
-        self.steps_begun = 0
+        self.steps_begun = self._skips = 0
         self.first_was_due: bool | None = None  # the verdict on a tentative step
         self._last = Step(upcoming, is_new=False, is_due=False)
         self._round = _Round()
@@ -76,8 +77,8 @@ class StepTracker:
                 self.state, self.has_optimizer = State.IDLE, True
                 self._updated.add(event.keys)
                 self._join(event.keys)
-                self.overflows += not self._round.overflowed
-                self._round.overflowed = True
+                self._skips += self._count_overflow()
+                return Step(self.peek(), is_new=False, is_due=False, part=max(self._skips - 1, 0))
             case BackwardEnded():
                 return self._backward()
         return None
@@ -112,17 +113,24 @@ class StepTracker:
             self.state = State.ACCUMULATING
         if self.has_optimizer:
             return None
-        self._last = self._advance() if was_idle else self._last._replace(is_new=False)
+        step = self._advance() if was_idle else self._last._replace(is_new=False)
+        self._last = (
+            step._replace(part=self._last.part + 1) if was_idle and not step.is_new else step
+        )
         return self._last
 
     def _update(self, event: UpdateBegins) -> Step:
         keys = event.keys
         self._updated.add(keys)
         self._join(keys)
+        if isinstance(event.scaling.overflow, float) and event.scaling.overflow:
+            self._count_overflow()  # no scale has cured it, so it takes a step
         if self._round.is_numbered and self._own_step is None:
             step = Step(self._last.number, False, False)
         else:
             step = self._advance()
+        if not step.is_new:
+            step = step._replace(part=self._last.part + (not self._round.is_numbered))
         self._round.is_numbered = True
         if step.is_due:
             self._logged, self._owed, self._active = set(), self._active, set()
@@ -142,7 +150,7 @@ class StepTracker:
         self.current, self.upcoming, self._foreseen = number, number + 1, None
         if number == previous:
             return Step(number, False, False)
-        self.steps_begun += 1
+        self.steps_begun, self._skips = self.steps_begun + 1, 0
         due = is_due(self._every, number, previous)
         if self._own_step is not None and previous is None and not due:
             return Step(number, True, True, is_tentative=True)
@@ -151,6 +159,12 @@ class StepTracker:
             if not self.first_was_due:
                 self._logged = None
         return Step(number, True, due)
+
+    def _count_overflow(self) -> bool:
+        """Optimizers that share a step share an overflow."""
+        is_first, self._round.overflowed = not self._round.overflowed, True
+        self.overflows += is_first
+        return is_first
 
     def _is_unlogged(self, keys: Keys) -> bool:
         return self._logged is not None and self._logged.isdisjoint(keys)

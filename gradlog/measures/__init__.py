@@ -5,15 +5,17 @@ from __future__ import annotations
 from gradlog.capture.model import Model
 from gradlog.measures.activations import Activations
 from gradlog.measures.histograms import Histograms, HistogramsBeforeClipping
-from gradlog.measures.measure import Measure
+from gradlog.measures.measure import Measure, Outlet
 from gradlog.measures.nonfinite import NonFiniteCheck
+from gradlog.measures.trace.measure import Trace
 from gradlog.measures.updates import Updates
 from gradlog.measures.weights import Weights
 
 
-def measures_for(model: Model) -> list[Measure]:
+def measures_for(model: Model, outlet: Outlet) -> list[Measure]:
     options = model.options
     switched_on: dict[type[Measure], object] = {
+        Trace: options.trace or options.guard,
         NonFiniteCheck: options.guard,
         Histograms: options.when == "update",
         HistogramsBeforeClipping: options.when == "backward",
@@ -21,4 +23,4 @@ def measures_for(model: Model) -> list[Measure]:
         Updates: options.updates,
         Activations: options.activations is not False,
     }
-    return [measure(model) for measure, is_on in switched_on.items() if is_on]
+    return [measure(model, outlet) for measure, is_on in switched_on.items() if is_on]

@@ -5,9 +5,10 @@ from __future__ import annotations
 from gradlog.capture.layers import chosen_layers
 from gradlog.capture.model import Model
 from gradlog.capture.pending import Part
-from gradlog.capture.reading import Reading, Tensor
+from gradlog.capture.reading import Reading
 from gradlog.format.record import ACTIVATION, Entry, skip
-from gradlog.measures.measure import Backward, Measure, Update
+from gradlog.loop import events
+from gradlog.measures.measure import Backward, Measure, Outlet, Update
 
 # Beyond this many passes, the older ones are merged so that memory stays bounded.
 MOST_PASSES = 8
@@ -16,16 +17,20 @@ MOST_PASSES = 8
 class Activations(Measure):
     uses_backward = True
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def __init__(self, model: Model, outlet: Outlet) -> None:
+        super().__init__(model, outlet)
         self._arriving: list[Reading] = []  # from the pass that is running
         self._passes: list[Reading] = []
 
     def is_holding(self) -> bool:
         return bool(self._passes or self._arriving)
 
-    def on_layer_gradient(self, layer: str, gradient: Tensor) -> None:
-        self._arriving.append(self.model.reader.sketch(ACTIVATION, (layer,), [gradient]))
+    def notice(self, event: events.Event) -> None:
+        if isinstance(event, events.LayerGradient):
+            reading = self.model.reader.sketch(ACTIVATION, (event.layer,), [event.gradient])
+            self._arriving.append(reading)
+        elif isinstance(event, events.BackwardAbandoned):
+            self._arriving = []
 
     def after_backward(self, backward: Backward) -> None:
         if backward.follows_update:
@@ -39,11 +44,8 @@ class Activations(Measure):
         if self._arriving:
             self._passes.append(self._take_arriving())
 
-    def after_abandoned_backward(self) -> None:
-        self._arriving = []
-
     def before_update(self, update: Update) -> None:
-        if not update.is_due:
+        if not update.step.is_due:  # the layers of any other step were not watched
             return
         model, record = self.model, update.record
         if record.unseen is None:

@@ -14,7 +14,7 @@ class Histograms(Measure):
 
     def before_update(self, update: Update) -> None:
         if update.is_due:
-            reading = self._read(update.selection).unscaled(update.divisor)
+            reading = update.sketch().unscaled(update.divisor)
             update.record.add(Part(reading, frozen=update.selection.frozen))
 
     def on_request(self, record: PendingRecord, selection: Selection) -> None:
@@ -35,7 +35,7 @@ class HistogramsBeforeClipping(Histograms):
 
     def after_backward(self, backward: Backward) -> None:
         is_wanted = backward.may_be_logged and not self.model.has_indirect_gradients
-        self._held = self._read(backward.select()) if is_wanted else None
+        self._held = self._read(backward.selection()) if is_wanted else None
 
     def before_update(self, update: Update) -> None:
         record, selection = update.record, update.selection

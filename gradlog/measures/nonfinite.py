@@ -1,4 +1,4 @@
-"""The guard: looks for NaN and inf on every step, and works out where they began."""
+"""The guard's records: the gradients of each step that turns non-finite, before clipping."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from gradlog.capture.model import Model, Selection
+from gradlog.capture.norms import Norms
 from gradlog.capture.pending import Alarm, Check, Part, PendingRecord
 from gradlog.capture.reading import ONE, Number, Reading
 from gradlog.format.record import GRADIENT, WEIGHT
-from gradlog.measures.measure import Backward, Measure, Update
+from gradlog.measures.measure import Backward, Measure, Outlet, Update
+from gradlog.trouble.origin import first_tensors
 
 
 class _Unchecked(NamedTuple):
@@ -24,7 +26,7 @@ class _Unchecked(NamedTuple):
         def alarm() -> Alarm | None:
             gradients = [name for name in self.gradients.nonfinite(GRADIENT) if name in names]
             weights = self.weights.nonfinite(WEIGHT) if self.weights else []
-            origin = find_origin(gradients, [name for name in weights if name in names], edited)
+            origin = first_tensors(gradients, [name for name in weights if name in names], edited)
             return Alarm(Part(self.gradients.unscaled(scale), names), origin) if origin else None
 
         return alarm
@@ -33,16 +35,16 @@ class _Unchecked(NamedTuple):
 class NonFiniteCheck(Measure):
     uses_backward = uses_every_step = True
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def __init__(self, model: Model, outlet: Outlet) -> None:
+        super().__init__(model, outlet)
         self._after_backward: _Unchecked | None = None
         self._unused: set[str] = set()
 
     def after_backward(self, backward: Backward) -> None:
         self.forget()
         if not self.model.has_indirect_gradients:
-            selection = backward.select()
-            self._after_backward = self._read_unless_finite(selection)
+            selection = backward.selection()
+            self._after_backward = self._read_unless_finite(selection, backward.norms)
             self._unused = set(selection.names if self._after_backward else ())
 
     def before_update(self, update: Update) -> None:
@@ -55,35 +57,27 @@ class NonFiniteCheck(Measure):
             edited = self.model.edited_since_backward(selection)
         if self._unused:
             self._unused.difference_update(selection.names)
-        if edited is not None and (late := self._read_unless_finite(selection)):
-            record.add_check(late.check(frozenset(selection.names), update.divisor, edited))
+        norms = functools.partial(self.model.gradient_norms, selection)
+        # Ranks that merge their records must all make the same checks.
+        needs_check = edited is not None or self.model.uses_collectives
+        if needs_check and (late := self._read_unless_finite(selection, norms)):
+            record.add_check(late.check(frozenset(selection.names), update.divisor, edited or ()))
 
-    def without_update(self, record: Callable[[], PendingRecord]) -> None:
+    def without_update(self, record: PendingRecord) -> None:
         if self._after_backward is not None and self._unused:
-            record().add_check(self._after_backward.check(frozenset(self._unused), ONE))
+            record.add_check(self._after_backward.check(frozenset(self._unused), ONE))
 
     def forget(self) -> None:
         self._after_backward, self._unused = None, set()
 
-    def _read_unless_finite(self, selection: Selection) -> _Unchecked | None:
+    def _read_unless_finite(
+        self, selection: Selection, norms: Callable[[], Norms]
+    ) -> _Unchecked | None:
         model = self.model
-        if model.known_finite(selection):
+        if model.known_finite(selection, norms):
             return None
         gradients = model.sketch(GRADIENT, selection, selection.gradients)
         weights = model.weights(selection.parameters)
         # On the host the gradients are now known to be bad, so this read of the weights is rare.
         on_host = model.on_host(weights)
         return _Unchecked(gradients, model.sketch(WEIGHT, selection, weights) if on_host else None)
-
-
-def find_origin(
-    gradients: list[str], weights: list[str], edited: Collection[str] = ()
-) -> list[str]:
-    """Where non-finite gradients began, given the non-finite tensors in model order."""
-    if not gradients:
-        return []
-    # Forward spreads a bad weight toward the loss, and backward a bad gradient toward the input.
-    layer = (weights[0] if weights else gradients[-1]).rpartition(".")[0]
-    return [name for name in gradients if name in edited] or [
-        name for name in weights or gradients if name.rpartition(".")[0] == layer
-    ]

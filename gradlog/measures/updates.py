@@ -11,12 +11,12 @@ from gradlog.capture.model import Model, Selection
 from gradlog.capture.pending import Part, PendingRecord
 from gradlog.capture.reading import Reading, Tensor
 from gradlog.format.record import UPDATE, Skip
-from gradlog.measures.measure import Measure, Update
+from gradlog.measures.measure import Measure, Outlet, Update
 
 
 class Updates(Measure):
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
+    def __init__(self, model: Model, outlet: Outlet) -> None:
+        super().__init__(model, outlet)
         self._copies: dict[str, Tensor] = {}
         self._read_early: Reading | None = None
 

@@ -36,9 +36,11 @@ class BackgroundWriter:
     def __init__(self, writer: Any, notices: Notices) -> None:
         self.sink = open_sink(writer)
         self.failed = False
+        self.owner: object = None  # kept alive for as long as there is work
         self._notices = notices
         self._process = os.getpid()
         self._tickets: deque[_Ticket] = deque()  # the first is being worked on
+        self._timers: deque[tuple[float, Callable[[], None]]] = deque()
         self._wake_up: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._working = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -54,6 +56,12 @@ class BackgroundWriter:
     def put(self, job: Job) -> None:
         if not self.failed:
             self._tickets.append(_Ticket(job))
+            self._wake()
+
+    def call_later(self, seconds: float, action: Callable[[], None]) -> None:
+        """Runs `action` on the writer's thread. It must not wait for that thread."""
+        if not self.failed:
+            self._timers.append((time.monotonic() + seconds, action))
             self._wake()
 
     def hold_back(self) -> None:
@@ -98,21 +106,37 @@ class BackgroundWriter:
 
     def _work(self) -> None:
         # A job that arrives just as this thread gives up finds it working, and starts no other.
-        while self._tickets and self._working.acquire(blocking=False):
+        while self._has_work() and self._working.acquire(blocking=False):
             try:
                 self._thread = threading.current_thread()
                 while self._tickets or self._is_woken():
                     if self._tickets:
                         self._deliver_first()
+                    self._run_timers()
             finally:
                 self._working.release()
 
+    def _has_work(self) -> bool:
+        return bool(self._tickets or (self._timers and self._linger))
+
     def _is_woken(self) -> bool:
+        times = [when for when, _ in self._timers.copy()] if self._linger else []
         try:
-            self._wake_up.get(timeout=self._linger)
+            self._wake_up.get(
+                timeout=max(min(times) - time.monotonic(), 0) if times else self._linger
+            )
         except queue.Empty:
-            return False
+            return bool(times)
         return True
+
+    def _run_timers(self) -> None:
+        for _ in range(len(self._timers)):
+            when, action = self._timers[0]
+            if when > time.monotonic():
+                self._timers.rotate(-1)
+            else:
+                self._timers.popleft()
+                action()
 
     def _deliver_first(self) -> None:
         ticket = self._tickets[0]

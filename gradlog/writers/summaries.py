@@ -8,7 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradlog.format import values, wire
-from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, Layout, Record, pack
+from gradlog.format.record import (
+    ACTIVATION,
+    FAMILIES,
+    GRADIENT,
+    UPDATE,
+    WEIGHT,
+    Layout,
+    Record,
+    pack,
+)
 from gradlog.format.sketch import Ints
 from gradlog.format.values import Tags
 from gradlog.writers.histogram import histograms
@@ -18,37 +27,37 @@ HISTOGRAM_TAGS = {GRADIENT: "gradients", WEIGHT: "weights", ACTIVATION: "activat
 BATCH = 512
 
 
-def encode(record: Record, *, weight_histograms: bool = True) -> bytes:
-    """The framed event. Weights may be in a record only as the base of the update ratio."""
+def encode(record: Record, families: frozenset[str] = frozenset(FAMILIES)) -> bytes:
+    """The framed event, with the stock tags of these families."""
     with np.errstate(all="ignore"):
         # The record comes first, so that a reader finds it without walking the histograms.
-        summary = [
-            wire.record_value(pack(record)),
-            *_histograms(record, weight_histograms),
-            *_tensor_scalars(record),
-            *_model_scalars(record),
-        ]
+        summary = [wire.record_value(pack(record)), *_histograms(record, families)]
+        for family, scalars in _SCALARS.items():
+            if family in families:
+                summary += scalars(record)
     return wire.summary_event(record.wall_time, record.step, summary)
 
 
-def _histograms(record: Record, weights: bool) -> Iterator[bytes]:
-    for table, (rows, tags) in zip(
-        record.table.split(BATCH), record.layout.derived(_drawn, weights)
-    ):
+def _histograms(record: Record, families: frozenset[str]) -> Iterator[bytes]:
+    batches = record.layout.derived(_drawn, families)
+    for table, (rows, tags) in zip(record.table.split(BATCH), batches):
         shown = table.finite[rows] > 0
         if shown.any():
             drawn = table.take(rows[shown])
             yield values.histograms(tags.where(shown), drawn, *histograms(drawn))
 
 
-def _tensor_scalars(record: Record) -> Iterator[bytes]:
-    finite, norm = record.table.finite > 0, record.table.norm
+def _norm_scalars(record: Record) -> Iterator[bytes]:
     rows, tags = record.layout.derived(_norms)
-    shown = finite[rows]
-    yield values.scalars(tags.where(shown), norm[rows[shown]])
+    shown = record.table.finite[rows] > 0
+    yield values.scalars(tags.where(shown), record.table.norm[rows[shown]])
+
+
+def _ratio_scalars(record: Record) -> Iterator[bytes]:
     updates, weights, tags = record.layout.derived(_ratios)
     if len(updates):
-        shown = finite[updates] & (norm[weights] != 0)
+        norm = record.table.norm
+        shown = (record.table.finite[updates] > 0) & (norm[weights] != 0)
         yield values.scalars(tags.where(shown), (norm[updates] / norm[weights])[shown])
 
 
@@ -64,9 +73,12 @@ def _model_scalars(record: Record) -> Iterator[bytes]:
         yield wire.scalar_value(f"gradlog/overflows{scope}", record.overflows)
 
 
-def _drawn(layout: Layout, weights: bool) -> list[tuple[Ints, Tags]]:
+_SCALARS = {"grad_norm": _norm_scalars, "update_ratio": _ratio_scalars, "gradlog": _model_scalars}
+
+
+def _drawn(layout: Layout, families: frozenset[str]) -> list[tuple[Ints, Tags]]:
     """For each batch, which of its rows get a histogram, and their tags."""
-    kinds = HISTOGRAM_TAGS.keys() - (() if weights else {WEIGHT})
+    kinds = {kind for kind, family in HISTOGRAM_TAGS.items() if family in families}
     batches = []
     for start in range(0, len(layout.sketched), BATCH):
         entries = layout.sketched[start : start + BATCH]

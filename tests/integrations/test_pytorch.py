@@ -6,6 +6,7 @@ from accelerate import Accelerator
 from ignite.engine import Engine
 from ignite.handlers import TensorboardLogger
 
+import gradlog
 from gradlog import GradLogger
 from gradlog.integrations import huggingface, ignite
 from gradlog.integrations import lightning as lightning_integration
@@ -103,6 +104,11 @@ def test_distilgpt2_under_the_trainer_agrees_with_its_grad_norm_and_resumes(tmp_
     ours = {one.step: one.scalars["gradlog/global_norm"] for one in logged(tmp_path)}
     assert list(own) == [1, 2, 3, 4] and min(own.values()) > 1  # so clipping was at work
     assert ours == pytest.approx(own, rel=1e-3)
+    traces = [run.trace for run in gradlog.read(tmp_path).runs.values()]
+    history = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    for key, field in (("step", "steps"), ("grad_norm", "global_norm"), ("loss", "loss")):
+        traced = [value for trace in traces for value in getattr(trace, field)]
+        assert traced == pytest.approx([entry[key] for entry in history], rel=1e-3)
     assert not list(tmp_path.rglob("*.gradlog")) and notices() == []
 
 

@@ -90,7 +90,7 @@ def test_a_skipped_update_takes_no_number_and_counts_once_for_all_optimizers():
     ],
 )
 def test_only_a_known_overflow_that_the_scale_explains_is_a_skip(scaling, kind):
-    assert type(events.update_event(A, list, scaling)) is kind
+    assert events.update_kind(scaling) is kind
 
 
 def test_backward_makes_steps_only_until_an_optimizer_is_seen():

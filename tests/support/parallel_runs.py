@@ -35,6 +35,8 @@ class Job:
     optimizer: object = None
     attached: nn.Module = None
     warm_up: object = None
+    after_step: object = None
+    reported: list = field(default_factory=list)
     data_seed: int = field(default_factory=dist.get_rank)
 
 
@@ -140,6 +142,25 @@ def flushed_on_one_rank():
     return job
 
 
+def clipped(job):
+    model = job.attached or job.net
+
+    def backward():
+        (loss := loss_of(model)).backward()
+        norm = nn.utils.clip_grad_norm_(job.net.parameters(), 0.01)
+        whole = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        job.reported.append((whole.item(), loss.item()))
+
+    job.backward = backward
+    return job
+
+
+def left_by_one_rank():
+    job = fsdp2()
+    job.after_step = lambda step, logger: step == 1 and dist.get_rank() == 1 and logger.close()
+    return job
+
+
 def fsdp1():
     wrapped = FullyShardedDataParallel(model(), device_id=torch.device("cpu"), use_orig_params=True)
     return Job(wrapped)
@@ -187,6 +208,9 @@ RUNS = {
         "fsdp2_uneven": (uneven, MERGE, None),
         "fsdp2_nan": (nan_on_one_rank, {"guard": True, "every": 100, **MERGE}, None),
         "fsdp2_flush": (flushed_on_one_rank, {"every": 2, **MERGE}, None),
+        "ddp_clipped": (lambda: clipped(ddp()), {"every": 100}, None),
+        "fsdp2_clipped": (lambda: clipped(fsdp2()), {"every": 100, **MERGE}, None),
+        "fsdp2_leaver": (left_by_one_rank, {"every": 100, **MERGE}, None),
         "fsdp2_dead_writer": (fsdp2, MERGE, None),
         "tensor_parallel": (tensor_parallel, MERGE, None),
         "partial": (partial, MERGE, None),
@@ -223,7 +247,10 @@ def train(job, logger):
                 job.backward() if job.backward else loss_of(job.net).backward()
                 optimizer.step()
             history.append(whole_weights(job.net))
-    return {"history": history, "random": torch.get_rng_state(), "collectives": last.calls}
+            if logger and job.after_step:
+                job.after_step(step, logger)
+    seen = {"history": history, "random": torch.get_rng_state(), "collectives": last.calls}
+    return {**seen, "reported": job.reported}
 
 
 def main():

@@ -173,7 +173,7 @@ for _ in torch.utils.data.DataLoader(range(2), num_workers=2): train(net)
 
 def test_a_directory_begins_with_the_file_version_and_has_one_event_a_step(tmp_path):
     net = mlp()
-    with GradLogger(tmp_path).attach(net):
+    with GradLogger(tmp_path, trace=False).attach(net):
         train(net, 2)
     assert [(e.file_version, e.step) for e in events(tmp_path)] == [
         ("brain.Event:2", 0), ("", 0), ("", 1)

@@ -1,21 +1,16 @@
-"""NaN or inf in the gradients, and where it began."""
+"""NaN or inf in the gradients. `gradlog.trouble.origin` says where it was made."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from gradlog.analysis.rules.finding import ERROR, Finding, counted
+from gradlog.analysis.rules.finding import ERROR, WARNING, Finding, counted
 from gradlog.analysis.rules.history import History, Mask
+from gradlog.format.nonfinite import FORWARD, Facts
 from gradlog.format.record import ACTIVATION, WEIGHT
-
-_AT_SOURCE = (
-    "Look in and just after this layer for a division, log, square root or exponential of an "
-    "extreme value, and check that step's batch."
-)
-_UNKNOWN_SOURCE = (
-    "Run again with guard=True, which checks every step before clipping. Check the batch and the "
-    "loss for NaN, and lower the learning rate if the gradients grew first."
-)
+from gradlog.trouble.origin import locate, step_of
 
 
 def bad_steps(history: History) -> Mask:
@@ -24,58 +19,115 @@ def bad_steps(history: History) -> Mask:
 
 
 def nonfinite(history: History) -> list[Finding]:
-    # A probe of a frozen model logs only the gradients at its layers' outputs.
-    if not history.logged.any():
+    if not history.logged.any():  # a probe of a frozen model has only its layers
         history = history.of_kind(ACTIVATION)
-    bad = bad_steps(history)
+    bad, traced = bad_steps(history), _bad_rows(history)
+    # Of the accounts of one step, the logger's own says the most and a record's the least.
+    accounts = [
+        _written_facts(history),
+        _traced_facts(history, traced),
+        _record_facts(history, bad),
+    ]
+    found = min(filter(None, accounts), key=lambda facts: facts[0].step, default=None)
+    if found is None:
+        return _nan_loss(history)
+    first, origin = found[0], locate(found)
+    nans = infs = 0
+    what = "NaN or infinite values"
+    for place in np.flatnonzero((history.steps == first.step) & history.nonfinite.any(axis=1)):
+        # A record from after clipping holds more of them than backward made.
+        if history.named(history.nonfinite[place]) == first.gradients:
+            nans, infs = int(np.nansum(history.nans[place])), int(np.nansum(history.infs[place]))
+            what = f"{nans:,} NaN and {infs:,} infinite values"
+    affected, step = first.gradients, step_of(first, origin)
+    message = f"{origin.explanation} They were gone by the time of the update."
+    if affected:
+        share = f"{len(affected):,} of {counted(len(first.tensors), 'tensor')}"
+        when = "" if step == first.step else f" at step {first.step}"
+        message = f"{what} in {share}{when}. {origin.explanation}"
+    evidence = {
+        "nans": nans,
+        "infs": infs,
+        "bad_steps": len(
+            np.union1d(history.steps[bad], [first.step, *history.trace.steps[traced]])
+        ),
+        "source_known": origin.is_placed,
+        "source_seen": origin.is_seen,
+    }
+    tensors = affected if origin.name in affected else (origin.name, *affected)
+    details = tensors, message, origin.advice, evidence, origin.name, origin.phase
+    return [history.finding_at_step("nonfinite", ERROR, step, *details)]  # type: ignore[arg-type]
+
+
+def _nan_loss(history: History) -> list[Finding]:
+    trace = history.trace
+    bad = trace.has_loss & np.isnan(trace.loss) & ~trace.skipped
+    if not (bad.any() and trace.names):
+        return []
+    message = f"The loss was NaN at {counted(bad.sum(), 'step')}, and the gradients were finite."
+    advice = "Check for a batch whose labels are all ignored, or for a mean of no values."
+    evidence = {"nans": 0, "infs": 0, "bad_steps": bad.sum(), "source_known": False}
+    step, name = int(trace.steps[bad.argmax()]), trace.names[-1]
+    details = step, (name,), message, advice, evidence, name, FORWARD
+    return [history.finding_at_step("nonfinite", WARNING, *details)]
+
+
+def _bad_rows(history: History) -> Mask:
+    """The updates with non-finite gradients, other than the overflows that a scaler handled."""
+    trace = history.trace
+    return trace.any_nonfinite & ~(trace.skipped & (trace.loss_scale >= 1))
+
+
+def _written_facts(history: History) -> list[Facts]:
+    """Those that a rerun or a rollback has not replaced."""
+    trace = history.trace
+
+    def stands(facts: Facts) -> bool:
+        later = trace.steps[trace.wall_times > facts.wall_time]
+        # An attempt that took no step is followed by the update that takes its number.
+        went_back = (later <= facts.step - (not facts.took_step)).any()
+        is_repeated = trace.parts[trace.steps == facts.step].any()  # by the user's own step
+        return is_repeated or not (went_back and later.max() >= facts.step)
+
+    return sorted(filter(stands, history.nonfinite_facts), key=lambda facts: facts.wall_time)
+
+
+def _traced_facts(history: History, bad: Mask) -> list[Facts]:
+    if not bad.any():
+        return []
+    trace, row = history.trace, int(bad.argmax())
+    own = trace.at_steps(trace.steps[row : row + 1])
+    place = int(np.searchsorted(own.parts, trace.parts[row]))
+    nonfinite, names = own.nonfinite[place], np.array(own.names, object)
+    facts = Facts(
+        int(trace.steps[row]),
+        tensors=tuple(names[nonfinite | ~np.isnan(own.norm[place])]),
+        gradients=tuple(names[nonfinite]),
+        before_clipping=True,
+        loss_is_finite=bool(np.isfinite(trace.loss[row])) if trace.has_loss[row] else None,
+        guessed=tuple(history.origins.get(int(trace.steps[row]), ())),
+    )
+    return [facts]
+
+
+def _record_facts(history: History, bad: Mask) -> list[Facts]:
     if not bad.any():
         return []
     place = int(bad.argmax())
-    source, known, explanation = _source(history, place)
-    affected = history.named(history.nonfinite[place])
-    nans, infs = int(np.nansum(history.nans[place])), int(np.nansum(history.infs[place]))
-    message = (
-        f"{nans:,} NaN and {infs:,} infinite values in {len(affected):,} of "
-        f"{counted(history.logged[place].sum(), 'tensor')}. {explanation}"
-        if affected
-        else f"{explanation} They were gone by the time of the update."
+    step, weights = int(history.steps[place]), history.of_kind(WEIGHT)
+    has_gap = place and step - history.steps[place - 1] > 1
+    facts = Facts(
+        step,
+        tensors=history.named(history.logged[place]),
+        gradients=history.named(history.nonfinite[place]),
+        weights=weights.named(weights.nonfinite[place]) if weights.logged[place].any() else None,
+        last_finite_step=int(history.steps[place - 1]) if has_gap else None,
+        guessed=tuple(history.origins.get(step, ())),
     )
-    evidence = {"nans": nans, "infs": infs, "bad_steps": bad.sum(), "source_known": known}
-    tensors = affected if source in affected else (source, *affected)
-    advice = _AT_SOURCE if known else _UNKNOWN_SOURCE
-    return [history.finding("nonfinite", ERROR, place, tensors, message, advice, evidence, source)]
-
-
-def _source(history: History, place: int) -> tuple[str, bool, str]:
-    """Returns the tensor to name, whether it is known to be the source, and the explanation."""
-    if origin := history.origins.get(int(history.steps[place])):
-        explanation = "The guard saw non-finite values begin here."
-        if history.names and origin[0] in history.named(history.layers == history.layers[-1]):
-            explanation += " This is the last layer, so the input or the loss may be the cause."
-        return origin[0], True, explanation
-    weights = history.of_kind(WEIGHT)
-    if name := _last_if_contained(weights, place):
-        return name, True, "This weight was already non-finite before the update."
-    if not weights.nonfinite[place].any():
-        if name := _last_if_contained(history, place):
-            return name, True, "This is the last of them, and backward spreads toward the input."
-        if name := _last_if_contained(history.of_kind(ACTIVATION), place):
-            return name, True, "It is first seen in the gradient at this layer's output."
-    unseen = place and history.steps[place] - history.steps[place - 1] > 1
-    when = f", at any step after {history.steps[place - 1]}" if unseen else ""
-    return (
-        history.named(history.nonfinite[place])[-1],
-        False,
-        "The source cannot be told: it may have begun in the forward pass or the loss, or been "
-        f"spread by clipping{when}.",
-    )
-
-
-def _last_if_contained(history: History, place: int) -> str | None:
-    """The last non-finite tensor, unless the trouble runs from the first layer to the last."""
-    bad, logged = np.flatnonzero(history.nonfinite[place]), np.flatnonzero(history.logged[place])
-    if not len(bad):
-        return None
-    ends = history.layers[[bad[0], bad[-1]]], history.layers[[logged[0], logged[-1]]]
-    everywhere = len(bad) > 1 and np.array_equal(*ends)
-    return None if everywhere else history.names[bad[-1]]
+    layers = history.of_kind(ACTIVATION)
+    if not (facts.weights or locate([facts]).is_placed) and layers.nonfinite[place].any():
+        # Clipping does not reach the gradients at the layers' outputs.
+        seen = layers.named(layers.logged[place]), layers.named(layers.nonfinite[place])
+        if locate([Facts(step, tensors=seen[0], gradients=seen[1])]).is_placed:
+            facts = replace(facts, guessed=seen[1][-1:])
+    return [facts]

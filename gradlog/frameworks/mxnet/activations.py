@@ -13,7 +13,7 @@ from typing import Any
 import mxnet as mx
 
 from gradlog.attachment.attachment import Attachment
-from gradlog.capture.layers import LayerNames
+from gradlog.capture.layers import LayerNames, chosen_layers
 from gradlog.frameworks.mxnet.arrays import NDArray, is_fresh, plain, variables_behind, wait_on_host
 from gradlog.frameworks.watcher import never_raises
 from gradlog.kernels.mxnet import kernels
@@ -34,7 +34,7 @@ _thread = _Thread()
 class ActivationWatcher:
     def __init__(self, attachment: Attachment) -> None:
         self.attachment = attachment
-        self._names = LayerNames(attachment.model)
+        self._names = LayerNames(attachment.model, chosen_layers)
         self._taps: deque[list[tuple[str, NDArray]]] = deque(maxlen=MOST_RECORDINGS)
         self._recording: object = None
         self._past_trainable = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,7 +60,10 @@ def variables_behind(heads: Any) -> set[str]:
 
 def _addends(values: Values) -> list[NDArray]:
     arrays = split_skips(values)[1]
-    return [part for each in arrays for part in (each.addends if isinstance(each, Sum) else [each])]
+    parts = (
+        part for each in arrays for part in (each.addends if isinstance(each, Sum) else [each])
+    )
+    return [part for part in parts if isinstance(part, mx.nd.NDArray)]
 
 
 def wait_on_host(values: Values) -> None:
@@ -70,6 +74,20 @@ def wait_on_host(values: Values) -> None:
                 array.wait_to_read()
     except mx.MXNetError as error:
         raise LoopError from error
+
+
+class Rate:
+    """An optimizer's learning rate. Its schedule may keep state, so it is asked after an update."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._value = optimizer, math.nan
+
+    def settle(self) -> None:
+        self._value = float(getattr(self._optimizer, "learning_rate", math.nan))
+        self._optimizer = None
+
+    def __call__(self) -> float:
+        return self._value
 
 
 class ArrayModel(Model):

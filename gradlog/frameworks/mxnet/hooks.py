@@ -97,8 +97,9 @@ def _wrap_backward(backward: Function) -> Function:
         variables = variables_behind(heads) if listeners else set()
         watching = [each for each in listeners if each.enter_backward(variables)]
         backward(heads, *args, **kwargs)
+        head_gradients = args[0] if args else kwargs.get("out_grad", kwargs.get("head_grads"))
         for watcher in watching:
-            watcher.leave_backward()
+            watcher.leave_backward(heads if head_gradients is None else [])
 
     # `autograd.backward` may be given its heads by name.
     return lambda *args, **kwargs: observed(*args or [kwargs.pop("heads")], **kwargs)

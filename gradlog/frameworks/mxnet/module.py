@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
@@ -11,12 +12,12 @@ import mxnet as mx
 from gradlog.attachment.attachment import Attachment
 from gradlog.capture.model import Values
 from gradlog.format.record import Skip, skip
-from gradlog.frameworks.mxnet.arrays import ArrayModel, NDArray, sums_in_place, total
+from gradlog.frameworks.mxnet.arrays import ArrayModel, NDArray, Rate, sums_in_place, total
 from gradlog.frameworks.watcher import Hints, Watcher, never_raises
 from gradlog.loop import events
 from gradlog.notices import Notices
 from gradlog.options import Options
-from gradlog.patches import Hooks, Patch
+from gradlog.patches import Function, Hooks, Patch
 
 
 def _active(module: Any) -> Any:
@@ -35,6 +36,16 @@ def _arrays(module: Any, name: str) -> tuple[list[NDArray], list[NDArray | None]
         return [], []
     group, index = module._exec_group, module._param_names.index(name)
     return group.param_arrays[index], group.grad_arrays[index] if module.for_training else []
+
+
+def _optimizer_of(module: Any) -> Any:
+    """Private API: a Module does not expose its optimizer."""
+    return module._optimizer
+
+
+def _adds_up(module: Any) -> bool:
+    """Private API: whether backward adds to the gradients, and does not overwrite them."""
+    return "add" in module._exec_group.grad_req.values()
 
 
 def _are_equal(first: NDArray, second: NDArray) -> bool:
@@ -102,32 +113,61 @@ class ModuleWatcher(Watcher[ModuleModel]):
         _hooks.remove(self)
 
     @never_raises
-    def before_update(self, module: Any) -> None:
-        model = self.model
+    def after_backward(self, module: Any) -> None:
+        if self.attachment.uses_backward and self.attachment.wants_backward():
+            if not _adds_up(module):
+                self.attachment.handle(events.GradientsCleared())
+            self._handle_unsummed(events.BackwardEnded(functools.cache(self.model.select_all)))
+
+    @never_raises
+    def before_update(self, module: Any) -> Rate:
+        model, rate = self.model, Rate(_optimizer_of(module))
         model.warn_if_distributed(module)
         if not model.plan.keys:  # a BucketingModule has no names until it is bound
             model.refresh()
-        model.is_before_update = True
-        try:
-            self.attachment.handle(events.UpdateBegins(model.plan.keys, model.select_all))
-        finally:
-            model.is_before_update = False
+        event = events.UpdateBegins(model.plan.keys, model.select_all, rates=lambda: [rate])
+        self._handle_unsummed(event)
+        return rate
 
     @never_raises
-    def after_update(self) -> None:
+    def after_update(self, rate: Rate | None) -> None:
+        if rate is not None:
+            rate.settle()
         self.attachment.handle(events.UpdateEnded(self.model.select_all))
 
+    def _handle_unsummed(self, event: events.Event) -> None:
+        self.model.is_before_update = True
+        try:
+            self.attachment.handle(event)
+        finally:
+            self.model.is_before_update = False
 
-def _wrap_update(update: Callable[[Any], None]) -> Callable[[Any], None]:
-    def observed(module: Any) -> None:
-        own = [each for each in _hooks.listeners if _active(each.model.get()) is module]
-        for watcher in own:
-            watcher.before_update(module)
-        update(module)
-        for watcher in own:
-            watcher.after_update()
+
+def _watchers_of(module: Any) -> list[ModuleWatcher]:
+    _hooks.mend()
+    return [each for each in _hooks.listeners if _active(each.model.get()) is module]
+
+
+def _wrap_backward(backward: Function) -> Function:
+    def observed(module: Any, *args: Any, **kwargs: Any) -> None:
+        backward(module, *args, **kwargs)
+        for watcher in _watchers_of(module):
+            watcher.after_backward(module)
 
     return observed
 
 
-_hooks: Hooks[ModuleWatcher] = Hooks(Patch(mx.module.Module, "update", _wrap_update))
+def _wrap_update(update: Function) -> Function:
+    def observed(module: Any) -> None:
+        rates = [(watcher, watcher.before_update(module)) for watcher in _watchers_of(module)]
+        update(module)
+        for watcher, rate in rates:
+            watcher.after_update(rate)
+
+    return observed
+
+
+_hooks: Hooks[ModuleWatcher] = Hooks(
+    Patch(mx.module.Module, "backward", _wrap_backward),
+    Patch(mx.module.Module, "update", _wrap_update),
+)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
 from gradlog.attachment.attachment import Attachment
 from gradlog.capture.model import Parameter, Selection
 from gradlog.frameworks.mxnet.activations import ActivationWatcher
-from gradlog.frameworks.mxnet.arrays import is_fresh, plain, sums_in_place
+from gradlog.frameworks.mxnet.arrays import Rate, is_fresh, plain, sums_in_place, wait_on_host
 from gradlog.frameworks.mxnet.gluon import GluonModel, arrays_of, parameters_of
 from gradlog.frameworks.mxnet.hooks import follow_steps_of, hooks
+from gradlog.frameworks.mxnet.layer_values import LayerValuesWatcher
+from gradlog.frameworks.suspects import Suspects
 from gradlog.frameworks.watcher import Hints, Watcher, never_raises
 from gradlog.loop import events
 from gradlog.loop.events import Keys, Scaling
+from gradlog.nesting import arrays
 
 
 class GluonWatcher(Watcher[GluonModel]):
@@ -31,10 +36,15 @@ class GluonWatcher(Watcher[GluonModel]):
         self._reached: dict[int, set[int]] = {}  # in this cycle: contexts by parameter
         self._in_pass: list[tuple[Parameter, int]] = []
         self._is_updating = False
+        self._rate: Rate | None = None
+        self._suspects = Suspects(attachment, follow_steps_of, (mx.gluon.Trainer, mx.gluon.Block))
+        self._thread: int | None = None  # of the last pass that reached the block
+        self._layer_values = LayerValuesWatcher(attachment)
         attachment.why_no_step = self._why_no_step
 
     def start(self) -> None:
         hooks.add(self)
+        self._layer_values.switch(self.model.checks_layers)
         for optimizer in self.hints.optimizers:
             follow_steps_of(optimizer)
         if self.attachment.options.activations is not False:
@@ -42,6 +52,7 @@ class GluonWatcher(Watcher[GluonModel]):
 
     def stop(self) -> None:
         hooks.remove(self)
+        self._layer_values.stop()
         if self._activations is not None:
             self._activations.stop()
 
@@ -67,7 +78,7 @@ class GluonWatcher(Watcher[GluonModel]):
         return True
 
     @never_raises
-    def leave_backward(self) -> None:
+    def leave_backward(self, heads: Any) -> None:
         reached, self._in_pass = self._in_pass, []
         if any(p.grad_req == "write" and c in self._reached.get(id(p), ()) for p, c in reached):
             self._end_cycle()  # the last gradients have been overwritten
@@ -75,7 +86,23 @@ class GluonWatcher(Watcher[GluonModel]):
             self._reached.setdefault(id(parameter), set()).add(context)
         for name, gradient in self._activations.collect() if self._activations else ():
             self.attachment.handle(events.LayerGradient(name, gradient))
-        self._handle(events.BackwardEnded(), self._reached_in_cycle)
+        select = functools.cache(self.model.select_all)
+        event = events.BackwardEnded(select, losses=self._losses(heads))
+        self._handle(event, self._reached_in_cycle)
+        self._thread = threading.get_ident()
+        self._suspects.after_backward(1.0)
+        self._layer_values.switch(self.model.checks_layers)
+
+    def _losses(self, heads: Any) -> list[Any]:
+        """Backward on a vector of losses, as is usual in Gluon, starts from their sum."""
+        options = self.attachment.options
+        if not (options.trace or options.guard):
+            return []
+        with mx.autograd.pause():
+            found = arrays(heads, mx.nd.NDArray).values()
+            losses = [plain(each).astype("float64").sum() for each in found]
+        wait_on_host(losses)
+        return losses
 
     def _reached_in_cycle(self, parameter: Parameter) -> list[bool]:
         contexts = self._reached.get(id(parameter), ())
@@ -101,7 +128,7 @@ class GluonWatcher(Watcher[GluonModel]):
             if parameter.grad_req == "add"
             for context in self._reached.get(id(parameter), ())
         ]
-        if self.attachment.no_optimizer is None and not self.model.on_host(gradients):
+        if self.attachment.cycles is None and not self.model.on_host(gradients):
             return False  # not worth a wait
         with mx.autograd.pause():
             smallest_first = sorted(gradients, key=lambda each: each.size)
@@ -112,6 +139,8 @@ class GluonWatcher(Watcher[GluonModel]):
     @never_raises
     def gradients_ready(self, optimizer: Any, scaling: Scaling) -> None:
         keys = self._keys_of(optimizer)
+        if id(optimizer) in (self._suspects.ids or ()):
+            self._suspects.check(optimizer)
         if not keys:
             return
         reached = None
@@ -119,7 +148,9 @@ class GluonWatcher(Watcher[GluonModel]):
             self.model.warn_if_distributed(optimizer)
             # A Trainer passes over the gradients that backward has not marked as fresh.
             reached = lambda parameter: list(map(is_fresh, arrays_of(parameter)[0]))  # noqa: E731
-        event = events.update_event(keys, functools.partial(self._select, keys), scaling)
+        rate = self._rate = Rate(optimizer)
+        select = functools.partial(self._select, keys)
+        event = events.update_kind(scaling)(keys, select, scaling, rates=lambda: [rate])
         self._is_updating = isinstance(event, events.UpdateBegins)
         self._handle(event, reached)
 
@@ -138,6 +169,9 @@ class GluonWatcher(Watcher[GluonModel]):
         self._reached = {
             key: on for key, on in self._reached.items() if name_of.get(key) not in keys
         }
+        if self._rate is not None:
+            self._rate.settle()
+        self._layer_values.switch(model.checks_layers)
         if self._is_updating:
             self._is_updating = False
             self.attachment.handle(events.UpdateEnded(functools.partial(self._select, keys)))
@@ -171,7 +205,25 @@ class GluonWatcher(Watcher[GluonModel]):
             names = map(model.plan.name_of.get, map(id, parameters_of(optimizer)))
             keys = frozenset(filter(None, names))
             self._keys[optimizer] = keys or (model.plan.keys if is_named else keys)
+            if not self._keys[optimizer]:
+                self._warn_if_copies(optimizer)
         return self._keys[optimizer]
+
+    def _warn_if_copies(self, trainer: Any) -> None:
+        model = self.model
+        if self.attachment.cycles is None or self._thread != threading.get_ident():
+            return
+        own = model.select_trainable().parameters
+        theirs = [each for each in parameters_of(trainer) if each.grad_req != "null"]
+        if [each.shape for each in own] != [each.shape for each in theirs]:
+            return
+        ours, copies = [model.norms(model.weights(each)).result() for each in (own, theirs)]
+        if np.allclose(ours, copies, rtol=1e-3, atol=0) and not model.optimizer_exists():
+            model.notices.warn(
+                "optimizer",
+                "a Trainer updates copies of this block's weights, and the block's own gradients "
+                "are logged. If they are master weights, pass optimizer= and gradient= to attach.",
+            )
 
     def _why_no_step(self) -> str | None:
         if self._keys and not any(self._keys.values()):

@@ -6,17 +6,17 @@ with them, and `register_full_backward_hook` changes the graph.
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradlog.attachment.attachment import Attachment
-from gradlog.capture.layers import LayerNames
+from gradlog.capture.layers import LayerNames, chosen_layers
 from gradlog.frameworks.pytorch.backward import BackwardEvents
 from gradlog.frameworks.pytorch.hooks import running_pass
 from gradlog.frameworks.pytorch.model import TorchModel
+from gradlog.frameworks.pytorch.module_hooks import ModuleHook, can_observe
 from gradlog.frameworks.pytorch.shards import local
 from gradlog.frameworks.watcher import never_raises
 from gradlog.loop import events
@@ -35,12 +35,15 @@ class ActivationWatcher:
     def __init__(self, attachment: Attachment, model: TorchModel, backward: BackwardEvents) -> None:
         self.attachment = attachment
         self._model, self._backward = model, backward
-        self._names = LayerNames(model)
+        self._names = LayerNames(model, chosen_layers)
         self._took_early = False  # before the pass was known to reach a parameter
         _hooks.add(self)
 
     def stop(self) -> None:
         _hooks.remove(self)
+
+    def mend(self) -> None:
+        _hooks.mend()
 
     def on_forward(self, module: nn.Module, output: Any) -> None:
         if self.attachment.is_idle:
@@ -102,33 +105,12 @@ class ActivationWatcher:
 
 
 def _on_forward(module: nn.Module, inputs: Any, output: Any) -> None:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or torch.jit.is_tracing():
+    if not can_observe() or not torch.is_grad_enabled():
         return
     for watcher in _hooks.listeners:
         watcher.on_forward(module, output)
 
 
-class _ForwardHook:
-    _handle: Any = None
-    _filters: list[Any]
-
-    def install(self) -> None:
-        if self._handle is None:
-            self._handle = nn.modules.module.register_module_forward_hook(_on_forward)
-            before = warnings.filters[:]
-            # It warns that such hooks fire once more, for the wrapper, which is none of our layers.
-            warnings.filterwarnings(
-                "ignore", r"Using `torch.compile\(module\)` when there are global"
-            )
-            self._filters = [each for each in warnings.filters if each not in before]
-
-    def can_remove(self) -> bool:
-        return True
-
-    def remove(self) -> None:
-        self._handle.remove()
-        self._handle = None
-        warnings.filters[:] = [each for each in warnings.filters if each not in self._filters]  # type: ignore[index]
-
-
-_hooks: Hooks[ActivationWatcher] = Hooks(_ForwardHook())
+_hooks: Hooks[ActivationWatcher] = Hooks(
+    ModuleHook(lambda: nn.modules.module.register_module_forward_hook(_on_forward))
+)

@@ -11,8 +11,6 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from gradlog.loop.events import UNSCALED
-
 _HOOKED_STEP_FILE = Optimizer.profile_hook_step(lambda: None).__code__.co_filename
 
 
@@ -22,9 +20,9 @@ class StepCall:
     def __init__(self, optimizer: Any, outer: StepCall | None, is_hooked: bool) -> None:
         self.optimizer, self.outer = optimizer, outer
         self.is_hooked = is_hooked  # by PyTorch, which says nothing if the step raises
-        self.scaling = UNSCALED
         self.through_scaler = False
-        self.closure_calls = self.backward_passes = 0
+        self.closure_has_run = False
+        self.backward_passes = 0
         self.passes_when_ready: int | None = None  # None until the gradients are ready
         self.updates: dict[Any, Any] = {}  # what each watcher keeps for this call
 
@@ -60,14 +58,13 @@ def closure_key(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     for name, value in kwargs.items():
         if "closure" in name and callable(value):
             return name
-    for place, value in enumerate(args[1:], 1):
-        # A model is callable too, so under any other name only a plain function counts.
-        is_function = inspect.isroutine(value) or isinstance(value, functools.partial)
-        if (is_function and place == 1) or (
-            callable(value) and place in _closures(type(optimizer))
-        ):
-            return place
-    return None
+    places = _closures(type(optimizer)) if any(map(callable, args[1:])) else []
+    return next((at for at in places if at < len(args) and callable(args[at])), None)
+
+
+def may_be_closure(arguments: tuple[Any, ...]) -> bool:
+    """A model is callable too, so under any other name only a plain function may be one."""
+    return any(inspect.isroutine(each) or isinstance(each, functools.partial) for each in arguments)
 
 
 def _closures(kind: type) -> list[int]:

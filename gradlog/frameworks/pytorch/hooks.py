@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ import torch
 from torch._dynamo.eval_frame import skip_code
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -25,7 +28,6 @@ from gradlog.frameworks.pytorch import calls, scalers
 from gradlog.frameworks.pytorch.calls import StepCall
 from gradlog.frameworks.pytorch.passes import BackwardPass, in_backward, running_node
 from gradlog.frameworks.watcher import owner_of_step
-from gradlog.loop.events import UNSCALED, Scaling
 from gradlog.patches import WRAPPER_CODE, Function, Hooks, Patch
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,11 +38,13 @@ class _Thread(threading.local):
     step: StepCall | None = None
     scaler_step: scalers.ScalerStep | None = None
     backward: BackwardPass | None = None
-    unspent_scale: torch.Tensor | None = None  # of the loss that the next pass starts from
+    stepped: set[int] | None = None  # optimizers that have stepped since the loop's last pass
+    scaled_loss: scalers.ScaledLoss | None = None  # that the next pass may start from
 
 
 _thread = _Thread()
 _passes: list[BackwardPass] = []  # of all threads
+_deferred: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # they have our hook among their own
 
 
 # The optimizer's step.
@@ -56,24 +60,35 @@ def _has_hooked_step(kind: type) -> bool:
     return getattr(getattr(kind, "step", None), "hooked", False)
 
 
+def _global_hooks() -> tuple[Any, Any]:
+    """Private API: every library's global hooks, for before a step and after it."""
+    return _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+
+
+def _is_any_step_running() -> bool:
+    return any(map(calls.hooked_steps_in, sys._current_frames().values()))
+
+
 class _GlobalHook:
-    def __init__(self, register: Callable[[Any], Any], hook: Function) -> None:
-        self._register, self._hook = register, hook
+    def __init__(self, register: Callable[[Any], Any], hook: Function, every: Any) -> None:
+        self._register, self._hook, self.all = register, hook, every
         self._handle: Any = None
-        self.all: dict[int, Any] = {}  # every library's, in the order that they run
 
     def install(self) -> None:
-        if self._handle is None or self._handle.id not in self.all:
+        is_missing = self._handle is None or self._handle.id not in self.all
+        if is_missing and self.can_remove():  # else the next backward pass tries again
             self._handle = self._register(self._hook)
-            self.all = self._handle.hooks_dict_ref()
 
     def can_remove(self) -> bool:
         """A step raises if the hooks change while it has more of them to call."""
-        stacks = sys._current_frames().values()
-        return len(self.all) < 2 or not any(map(calls.hooked_steps_in, stacks))
+        return len(self.all) < 2 or not _is_any_step_running()
 
     def remove(self) -> None:
-        self._handle.remove()
+        if self._handle is not None:
+            self._handle.remove()
+        # A step that raised has left our hook on its optimizer. A running one removes it itself.
+        while _deferred and not _is_any_step_running():
+            _own_pre_hooks(_deferred.pop()).pop(_OWN_HOOK, None)
 
 
 @torch.compiler.disable
@@ -83,12 +98,14 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | No
         # Any other hook may edit the gradients, so ours goes last.
         own_hooks.pop(_OWN_HOOK, None)
         own_hooks[_OWN_HOOK] = _after_other_hooks
+        _deferred.add(optimizer)
         return None
     return _open_step(optimizer, args, kwargs, is_hooked=True)
 
 
 @torch.compiler.disable
 def _after_other_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+    _deferred.discard(optimizer)
     if next(reversed(_own_pre_hooks(optimizer))) == _OWN_HOOK:
         del _own_pre_hooks(optimizer)[_OWN_HOOK]  # the last one may remove itself as it runs
     return _open_step(optimizer, args, kwargs, is_hooked=True)
@@ -105,12 +122,18 @@ def _open_step(optimizer: Any, args: Any, kwargs: Any, is_hooked: bool) -> Argum
     key = calls.closure_key(optimizer, args, kwargs) if len(args) > 1 or kwargs else None
     if key is None:
         _gradients_ready(call)
-        return None
+        if not calls.may_be_closure(args[1:2]) or _follows_backward(optimizer):
+            return None
+        key = 1
     # The gradients do not exist until the closure has run.
     report = functools.partial(_after_closure, call)
     if isinstance(key, str):
         return args, {**kwargs, key: calls.ObservedClosure(kwargs[key], report)}
     return (*args[:key], calls.ObservedClosure(args[key], report), *args[key + 1 :]), kwargs
+
+
+def _follows_backward(optimizer: Any) -> bool:
+    return _thread.stepped is not None and id(optimizer) not in _thread.stepped
 
 
 def _enter(call: StepCall, gets_scaler: bool = False) -> bool:
@@ -130,8 +153,10 @@ def _gradients_ready(call: StepCall) -> None:
 
 @torch.compiler.disable
 def _after_closure(call: StepCall) -> None:
-    call.closure_calls += 1
-    if call.closure_calls == 1:  # LBFGS runs it again at trial points
+    # A function that was not named a closure is one only if it runs backward.
+    is_closure = call.passes_when_ready is None or call.backward_passes
+    if is_closure and not call.closure_has_run:  # LBFGS runs it again at trial points
+        call.closure_has_run = True
         _gradients_ready(call)
 
 
@@ -142,6 +167,8 @@ def _after_step(optimizer: Any, args: Any = (), kwargs: Any = None) -> None:
         call = call.outer
     if call is not None:
         _thread.step = call.outer
+        if _thread.stepped is not None:
+            _thread.stepped.add(id(optimizer))
         _close_step(call)
 
 
@@ -201,7 +228,7 @@ def _wrap_scaler_scale(scale: Function) -> Function:
     def observed(scaler: Any, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
         if not torch.compiler.is_compiling() and scaler.is_enabled():
-            _thread.unspent_scale = scalers.scale_of(scaler)
+            _thread.scaled_loss = scalers.ScaledLoss(scaler, outputs, scaled)
         return scaled
 
     return observed
@@ -259,17 +286,19 @@ def _enter_backward(args: Any, kwargs: Any) -> BackwardPass | None:
         return None
     if in_backward():
         # Reentrant checkpointing runs backward passes inside a backward pass.
-        if (outer := running_pass()) and outer.waiting:
+        if outer := running_pass():
             _extend(outer, args, kwargs)
         return None
     hooks.mend()
     call = _thread.step = calls.still_running(_thread.step)
+    if call is None:
+        _thread.stepped = set()
     while call is not None:
         call.backward_passes += 1
         call = call.outer
     listeners = [watcher for watcher in hooks.listeners if watcher.follows_passes()]
     if not listeners:
-        _thread.unspent_scale = None
+        _thread.scaled_loss = None
         return None
     backward = _thread.backward = BackwardPass(listeners)
     _passes.append(backward)
@@ -287,17 +316,14 @@ def _extend(backward: BackwardPass, args: Any, kwargs: Any) -> None:
 
 
 @torch.compiler.disable
-def _leave_backward(backward: BackwardPass | None, returned: bool) -> None:
+def _leave_backward(backward: BackwardPass | None, roots: Any) -> None:
+    """`roots` is None if the pass raised."""
     if backward is None:
         return
     _passes.remove(backward)
-    scale, _thread.unspent_scale, _thread.backward = _thread.unspent_scale, None, None
-    scaling = UNSCALED
-    if scale is not None:
-        scale = scalers.number(scale, 1.0)
-        scaling = Scaling(loss_scale=scale, divisor=scale, overflow=None)
+    scaled, _thread.scaled_loss, _thread.backward = _thread.scaled_loss, None, None
     for watcher in backward.watching:
-        watcher.leave_backward(returned, scaling)
+        watcher.leave_backward(roots, scaled)
     for watcher in backward.waiting:
         watcher.passed_by()
 
@@ -315,7 +341,7 @@ def _wrap_engine(run_backward: Function) -> Function:
             result = run_backward(*args, **kwargs)
             returned = True
         finally:
-            _leave_backward(backward, returned)
+            _leave_backward(backward, args[0] if returned else None)
         return result
 
     skip_code(observed.__code__)  # Dynamo passes over this frame, as it does over torch's own
@@ -323,10 +349,10 @@ def _wrap_engine(run_backward: Function) -> Function:
 
 
 skip_code(WRAPPER_CODE)
-_pre_hook = _GlobalHook(register_optimizer_step_pre_hook, _before_step)
+_pre_hook = _GlobalHook(register_optimizer_step_pre_hook, _before_step, _global_hooks()[0])
 hooks: Hooks[Any] = Hooks(
     _pre_hook,
-    _GlobalHook(register_optimizer_step_post_hook, _after_step),
+    _GlobalHook(register_optimizer_step_post_hook, _after_step, _global_hooks()[1]),
     Patch(torch.autograd, "_engine_run_backward", _wrap_engine),
     Patch(torch.amp.GradScaler, "scale", _wrap_scaler_scale),
     Patch(torch.amp.GradScaler, "step", _wrap_scaler_step),

@@ -13,37 +13,44 @@ import torch
 from torch import nn
 
 from gradlog.capture.model import Model, Role, Selection, Values
+from gradlog.capture.norms import Norms
 from gradlog.capture.reading import Reading, split_skips
 from gradlog.format.record import Skip, skip
 from gradlog.format.sketch import Floats
 from gradlog.frameworks.pytorch import marks, names, search, shards, sources
+from gradlog.frameworks.pytorch.exchange import StoreExchange
 from gradlog.frameworks.pytorch.replicas import Election, is_distributed, spans_all_ranks
 from gradlog.kernels.future import Future
 from gradlog.kernels.pytorch import kernels
+from gradlog.loop.events import Keys
 from gradlog.notices import Notices
 from gradlog.options import Options
 
+_ADDEND = skip("unreadable", "each rank holds an addend")
 _requires_grad, _is_cpu = operator.attrgetter("requires_grad"), operator.attrgetter("is_cpu")
 
 
 class TorchModel(Model):
     kernels = kernels
     frozen = skip("frozen")
+    tracks_edits = True
 
     def __init__(self, net: nn.Module, options: Options, notices: Notices) -> None:
         is_ddp = isinstance(net, nn.parallel.DistributedDataParallel)
         self._is_replicated = is_ddp and spans_all_ranks(net.process_group)
         net = names.unwrap(net)
         super().__init__(net, options, notices)
-        self.marks: marks.Marks = {}  # as the last backward pass left the gradients
+        self.marks = marks.Marks()  # as the last backward pass left the gradients
         self.called_layers: set[str] = set()
-        # FSDP computes with other tensors than the parameters, so no graph shows these.
-        self.is_sharded = False
         is_container = type(net) in (nn.ModuleDict, nn.ModuleList, nn.Sequential)
         parts = net.named_children() if is_container else ()
         self._parts = {name: weakref.ref(each) for name, each in parts}
         self._tree: names.Tree | None = None
         self._election: Election | None = None
+        # By optimizer: its weights' ids, and their versions as its last update left them.
+        self._updated: dict[Keys, tuple[list[int], list[int]]] = {}
+        self._name: str | None = None
+        self._exchange: StoreExchange | None = None
 
     def get(self) -> Any:
         net = super().get()
@@ -105,16 +112,36 @@ class TorchModel(Model):
         tensors = split_skips(values)[1]
         return kernels.norms(list(map(shards.local, tensors)) if self.is_sharded else tensors)
 
-    def known_finite(self, selection: Selection) -> bool:
+    def gradient_norms(self, selection: Selection) -> Norms:
+        if not self.is_sharded:
+            return super().gradient_norms(selection)
+        parameters = dict(zip(selection.names, selection.parameters))
         if not self.uses_collectives:
-            return super().known_finite(selection)
+            self.shard_names |= {name for name, each in parameters.items() if shards.is_split(each)}
+        elif self._exchange is None and self.options.trace:
+            chosen = self.refresh()
+            self._exchange = StoreExchange(self._name, dict(zip(self.plan.chosen, chosen)))
+        # The norm of a sum cannot be had from the norms of its addends.
+        gradients = [_ADDEND if shards.is_addend(each) else each for each in selection.gradients]
+        return self.named_norms(selection.names, gradients)
+
+    def known_finite(self, selection: Selection, norms: Callable[[], Norms]) -> bool:
+        if not self.uses_collectives:
+            return super().known_finite(selection, norms)
         # Every rank must get the same answer, since a bad step takes collectives to record.
         is_finite = bool(np.isfinite(self.norms(selection.gradients).result()).all())
         return shards.true_on_every_rank(is_finite, selection.parameters)
 
     def edited_since_backward(self, selection: Selection) -> list[str] | None:
-        edited = marks.edited_alone(self.marks, marks.marks_of(selection))
-        return [] if edited is None and self.uses_collectives else edited
+        return self.marks.edited_alone(marks.Marks(selection), selection.names)
+
+    def note_update(self, keys: Keys, weights: list[torch.Tensor]) -> None:
+        self._updated[keys] = list(map(id, weights)), marks.versions(weights)
+
+    def written_since_update(self, chosen: Sequence[nn.Parameter]) -> frozenset[str]:
+        then = {key: version for each in self._updated.values() for key, version in zip(*each)}
+        now = zip(self.plan.chosen, map(id, chosen), marks.versions(chosen))
+        return frozenset(name for name, key, version in now if then.get(key, version) != version)
 
     def optimizer_exists(self) -> bool:
         """One that holds copies of the weights counts too."""
@@ -122,12 +149,12 @@ class TorchModel(Model):
         weights = dict(zip(self.plan.chosen, parameters))
         return any(
             not self.plan.name_of.keys().isdisjoint(map(id, held))
-            or sources.match_copies(weights, dict(enumerate(held)))
+            or sources.match_copies(weights, [[each] for each in held])
             for held in map(search.parameters_of, search.optimizers())
         )
 
     def has_gradients(self) -> bool:
-        gradients = self.gradients(self.named_parameters()[1])
+        gradients = sources.main_grad_or_dot_grad(self.named_parameters()[1])
         return not all(isinstance(each, Skip) for each in gradients)
 
     def why_unseen(self, layer: str) -> str:
@@ -138,7 +165,14 @@ class TorchModel(Model):
     def enrol(self, name: str | None, directory: str) -> None:
         """Makes this rank known to the others. The process group may start after `attach`."""
         if self._election is None and is_distributed():
+            self._name = name
             self._election = Election(name, directory, self.named_parameters()[0])
+
+    def has_other_ranks(self) -> bool:
+        return self._election is not None or is_distributed()
+
+    def shard_exchange(self) -> StoreExchange | None:
+        return self._exchange
 
     def elect(self, first_record: Callable[[], Reading]) -> Role:
         all_ranks = self.options.all_ranks

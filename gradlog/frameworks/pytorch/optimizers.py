@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -29,6 +29,14 @@ class Relation(enum.Enum):
     IGNORED = "it was unclear, and its gradients are not the model's"
 
 
+class Moment(NamedTuple):
+    """Where the model's loop stands as an optimizer steps."""
+
+    is_exploring: bool  # its kind is still unknown, and this thread has run its backward
+    is_waiting: bool  # this thread has left gradients that no update has used
+    is_nested: bool  # the step is inside one of the model's own
+
+
 class Membership:
     """One optimizer's part in the model. It refers to no tensor."""
 
@@ -38,6 +46,7 @@ class Membership:
         self.names: tuple[str, ...] = ()  # the chosen among the keys, in model order
         self.places: list[int] | None = None  # of each name's tensor in the optimizer, if known
         self.copies: dict[int, str] = {}  # by id, the tensors that stand for a parameter
+        self.unmatched: Keys = frozenset()  # parameters that it trains, with no tensor of theirs
         self.outline: tuple[int, ...] | None = None  # a cheap sign that the optimizer has changed
         self.ids: list[int] = []
         self.plan: Plan | None = None
@@ -54,7 +63,7 @@ class Optimizers:
         self._model, self._hints = model, hints
         self._known: dict[int, tuple[Callable[[], Any], Membership]] = {}
 
-    def membership(self, optimizer: Any, may_hold_copies: bool, is_nested: bool) -> Membership:
+    def membership(self, optimizer: Any, moment: Moment) -> Membership:
         """Cheap for an optimizer that has been seen before."""
         reference, membership = self._known.get(id(optimizer), (None, None))
         if reference is None or membership is None or reference() is not optimizer:
@@ -73,8 +82,8 @@ class Optimizers:
             if outline != membership.outline or membership.plan is not self._model.plan:
                 membership.outline = outline
                 self._assign(membership, optimizer, tensors)
-                if may_hold_copies or self._hints.names(optimizer):
-                    self._find_copies(membership, optimizer, tensors, is_nested)
+                if moment.is_exploring or moment.is_waiting or self._hints.names(optimizer):
+                    self._find_copies(membership, optimizer, tensors, moment)
                 self.saw_foreign |= not membership.keys
         membership.updates_seen = self.updates
         return membership
@@ -122,10 +131,13 @@ class Optimizers:
             if (name := plan.name_of.get(key) or copies.get(key)) is not None
         }
         if places:
-            chosen = filter(plan.position.__contains__, places)
+            keys = frozenset(places) | membership.unmatched
+            chosen = filter(plan.position.__contains__, keys)
             membership.names = tuple(sorted(chosen, key=plan.position.__getitem__))
-            membership.places = [places[name] for name in membership.names]
-            membership.relation, membership.keys = Relation.OWN, frozenset(places)
+            membership.places = (
+                None if membership.unmatched else [places[n] for n in membership.names]
+            )
+            membership.relation, membership.keys = Relation.OWN, keys
         elif self._hints.names(optimizer) or (
             self._hints.gradients and membership.relation is Relation.UNCLEAR
         ):
@@ -134,28 +146,47 @@ class Optimizers:
             membership.names, membership.places, membership.keys = (), [], frozenset()
 
     def _find_copies(
-        self, membership: Membership, optimizer: Any, tensors: list[Tensor], is_nested: bool
+        self, membership: Membership, optimizer: Any, tensors: list[Tensor], moment: Moment
     ) -> None:
         """Master weights are no leaves of any graph, and no other optimizer holds their weights."""
-        model = self._model
+        model, is_named = self._model, self._hints.names(optimizer)
         others = {id(each): each for each in tensors if id(each) not in model.plan.name_of}
-        is_named = self._hints.names(optimizer)
-        if not others or not (is_named or all(each.isdisjoint(others) for each in self.leaves)):
+        has_leaves = not all(each.isdisjoint(others) for each in self.leaves)
+        if not others or (has_leaves and not is_named):
             return
         parameters = model.refresh()
+        weights = dict(zip(model.plan.chosen, parameters))
+        groups = [[t for t in g["params"] if id(t) in others] for g in optimizer.param_groups]
+        if not (moment.is_exploring or is_named):
+            if len(sources.match_copies(weights, groups)) == len(tensors):
+                self._warn_of_unmatched(optimizer)
+            return
         # A wrapper may hold the weights itself, and hand their gradients on to an inner optimizer.
-        holders = [] if is_nested or is_named else search.optimizers()
+        holders = [] if moment.is_nested or is_named else search.optimizers()
         held = set(map(id, chain(tensors, *map(search.parameters_of, holders))))
-        free = {n: p for n, p in zip(model.plan.chosen, parameters) if id(p) not in held}
-        matched = sources.match_copies(free, others)
-        membership.copies = {key: name for name, key in matched.items()}
+        free = {name: each for name, each in weights.items() if id(each) not in held}
+        trainable = frozenset(name for name, each in free.items() if each.requires_grad)
+        copies = sources.match_copies(free, groups)
         # A tensor that matches by chance, such as a bias of zeros, does not make a master copy.
-        if len(matched) < min(len(others), sum(each.requires_grad for each in free.values())):
-            membership.copies = {}
+        membership.copies = copies if len(copies) >= min(len(others), len(trainable)) else {}
         model.has_indirect_gradients |= bool(membership.copies)
-        if not membership.copies and len(others) == len(tensors) and len(free) == len(parameters):
+        if not membership.copies and len(others) == len(tensors) and len(free) == len(weights):
             membership.relation = Relation.UNCLEAR
+        elif trainable and not (membership.copies or has_leaves) and len(others) < len(tensors):
+            # It holds some parameters itself, and perhaps a flat buffer for the rest.
+            if self._hints.gradients is not None:
+                membership.unmatched = trainable
+            elif any(each.grad is not None for each in others.values()):
+                self._warn_of_unmatched(optimizer)
         self._assign(membership, optimizer, tensors)
+
+    def _warn_of_unmatched(self, optimizer: Any) -> None:
+        self._model.notices.warn(
+            "optimizer",
+            f"{type(optimizer).__name__} updates tensors that may be master weights of this model, "
+            "and their gradients are not logged. To log them, pass optimizer= and gradient= to "
+            "attach.",
+        )
 
     def _remember(self, optimizer: Any) -> Membership:
         known, key, membership = self._known, id(optimizer), Membership()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+
+from gradlog.loop.events import Scalar, Scaling
 
 
 class PassListener(Protocol):
@@ -20,8 +22,16 @@ class PassListener(Protocol):
     def consider(self, leaves: set[int]) -> bool:
         """Takes the ids of all the pass's leaves, and says whether the pass may reach it."""
 
-    def enter_backward(self) -> bool | None:
+    def enter_backward(self, roots: Sequence[Any]) -> bool | None:
         """True if `leave_backward` is to be called."""
+
+
+class Start(NamedTuple):
+    """What a pass started from."""
+
+    scaling: Scaling
+    losses: Sequence[Scalar]
+    losses_are_scaled: bool
 
 
 def in_backward() -> bool:
@@ -42,7 +52,11 @@ class BackwardPass:
 
     def extend(self, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
         """Follows a graph that is about to run. Reentrant checkpointing adds more on the way."""
+        for each in self.watching:
+            each.enter_nested_backward(roots)
         waiting: list[PassListener] = self.waiting
+        if not waiting:
+            return
         needs_all = any(each.is_exploring() for each in waiting)
         unseen = {each: each.known_ids() for each in waiting}
         leaves = set()
@@ -55,21 +69,27 @@ class BackwardPass:
         is_whole = needs_all or bool(unseen)
         reached = [each for each in waiting if not is_whole or each.consider(leaves)]
         self.waiting = [each for each in waiting if each not in reached]
-        self.watching += [each for each in reached if each.enter_backward()]
+        self.watching += [each for each in reached if each.enter_backward(roots)]
 
     def _leaves(self, roots: Sequence[Any]) -> Iterator[Any]:
-        """Breadth first."""
-        queue = [getattr(root, "node", None) or root.grad_fn for root in roots]
-        yield from (root for root, node in zip(roots, queue) if node is None)
-        nodes = self.nodes
-        for node in queue:
-            if node is None or node in nodes:
-                continue
-            nodes.add(node)
-            if edges := node.next_functions:
-                queue += [edge[0] for edge in edges]
-            elif (leaf := getattr(node, "variable", None)) is not None:
+        yield from (root for root in roots if _node_of(root) is None)
+        for node in nodes_behind(roots, self.nodes):
+            if (leaf := getattr(node, "variable", None)) is not None:
                 yield leaf
+
+
+def nodes_behind(roots: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
+    """Breadth first."""
+    queue = list(map(_node_of, roots))
+    for node in queue:
+        if node is not None and node not in seen:
+            seen.add(node)
+            queue += [edge[0] for edge in node.next_functions]
+            yield node
+
+
+def _node_of(root: Any) -> Any:
+    return root.grad_fn if isinstance(root, torch.Tensor) else root.node
 
 
 def _leaves_among(inputs: Sequence[Any]) -> Iterator[Any]:

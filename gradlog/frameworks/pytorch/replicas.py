@@ -30,14 +30,14 @@ def spans_all_ranks(group: Any) -> bool:
     return bool(dist.get_world_size(group) == dist.get_world_size())
 
 
-def _default_store() -> Any:
+def default_store() -> Any:
     """Private API: the store that the ranks met through has no public accessor."""
     return dist.distributed_c10d._get_default_store()
 
 
 class Election:
     def __init__(self, model: str | None, directory: str, names: list[str]) -> None:
-        self._store = dist.PrefixStore(f"gradlog/{model!r}", _default_store())
+        self._store = dist.PrefixStore(f"gradlog/{model!r}", default_store())
         self._rank = dist.get_rank()
         self._own: dict[str, Any] = {"directory": directory, "names": names, "digest": None}
         self._enrolled = self._post()

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import OptState
 
+from gradlog.frameworks.pytorch.marks import versions
+from gradlog.frameworks.pytorch.passes import Start
+from gradlog.frameworks.pytorch.shards import local
 from gradlog.loop.events import UNSCALED, Scalar, Scaling
 
 
@@ -16,6 +21,30 @@ class ScalerStep:
     def __init__(self, scaler: Any, optimizer: Any) -> None:
         self.scaler, self.optimizer = scaler, optimizer
         self.reached_optimizer = False
+
+
+class ScaledLoss:
+    """The last result of `GradScaler.scale`. A large loss overflows there, so it is kept too."""
+
+    def __init__(self, scaler: Any, loss: Any, scaled: Any) -> None:
+        self.scale = scale_of(scaler)
+        is_scalar = _is_loss(loss) and _is_loss(scaled)
+        self.loss = loss.detach() if is_scalar else None
+        self.scaled = weakref.ref(scaled) if is_scalar else lambda: None
+
+
+def _is_loss(root: Any) -> bool:
+    return isinstance(root, torch.Tensor) and root.numel() == 1 and root.is_floating_point()
+
+
+def start_of(roots: Sequence[Any], scaled: ScaledLoss | None) -> Start:
+    losses, scaling, are_scaled = list(filter(_is_loss, roots)), UNSCALED, True
+    if scaled is not None:
+        scale = number(scaled.scale, 1.0)
+        scaling = Scaling(loss_scale=scale, divisor=scale, overflow=None)
+        if len(losses) == 1 and losses[0] is scaled.scaled() and not versions(losses)[0]:
+            losses, are_scaled = [scaled.loss], False
+    return Start(scaling, [number(local(each.detach()), 0.0) for each in losses], are_scaled)
 
 
 def scale_of(scaler: Any) -> torch.Tensor:

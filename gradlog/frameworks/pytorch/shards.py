@@ -24,6 +24,27 @@ def is_first_on_mesh(parameter: Any) -> bool:
     return not (is_dtensor(parameter) and any(parameter.device_mesh.get_coordinate() or ()))
 
 
+def holders_of(parameter: Any) -> list[int]:
+    """One rank for each distinct shard of a DTensor, the mesh's first rank first."""
+    codes = collectives.placement_codes(parameter)
+    index = tuple(0 if code == collectives.REPLICATED else slice(None) for code in codes)
+    ranks: list[int] = parameter.device_mesh.mesh[index].flatten().tolist()
+    return ranks
+
+
+def is_split(parameter: Any) -> bool:
+    """Whether this rank holds only a part of it."""
+    if is_dtensor(parameter):
+        return any(
+            code != collectives.REPLICATED for code in collectives.placement_codes(parameter)
+        )
+    return is_flat_fragment(parameter)
+
+
+def is_addend(gradient: Any) -> bool:
+    return is_dtensor(gradient) and collectives.PARTIAL in collectives.placement_codes(gradient)
+
+
 def local(tensor: Any) -> torch.Tensor:
     """This rank's values, once any collective that produces them has finished."""
     if is_dtensor(tensor):

@@ -48,22 +48,33 @@ def _why_none(parameter: Tensor) -> Any:
 
 
 @torch.no_grad()
-def match_copies(weights: Mapping[str, Tensor], copies: Mapping[int, Tensor]) -> dict[str, int]:
-    """For each weight, the copy that has its values once rounded to its type. Waits for a device.
+def match_copies(
+    weights: Mapping[str, Tensor], groups: Sequence[Sequence[Tensor]]
+) -> dict[int, str]:
+    """By id, the weight whose values each copy has once it is rounded. Waits for a device.
 
-    Equal weights, such as biases that start at zero, are paired with their copies in order.
+    Equal weights, such as biases that start at zero, are paired with their copies in order. That
+    is a guess, so there is no answer unless each group of copies is in the model's order.
     """
     waiting: dict[Any, dict[Any, deque[str]]] = defaultdict(lambda: defaultdict(deque))
-    shapes = {copy.shape for copy in copies.values() if not nn.parameter.is_lazy(copy)}
+    shapes = {each.shape for group in groups for each in group if not nn.parameter.is_lazy(each)}
     for name, weight in weights.items():
         if not nn.parameter.is_lazy(weight) and weight.shape in shapes:
             waiting[weight.dtype][_fingerprint(weight, weight.dtype)].append(name)
-    matched = {}
-    for key, copy in copies.items():
-        for dtype, by_fingerprint in waiting.items():
-            if names := by_fingerprint.get(_fingerprint(copy, dtype)):
-                matched[names.popleft()] = key
-                break
+    has_equals = any(len(names) > 1 for each in waiting.values() for names in each.values())
+    position = {name: place for place, name in enumerate(weights)}
+    matched: dict[int, str] = {}
+    for group in groups:
+        own = {}
+        for copy in group:
+            found = (
+                names for t, each in waiting.items() if (names := each.get(_fingerprint(copy, t)))
+            )
+            if names := next(found, None):
+                own[id(copy)] = names.popleft()
+        if has_equals and sorted(own.values(), key=position.__getitem__) != list(own.values()):
+            return {}
+        matched |= own
     return matched
 
 

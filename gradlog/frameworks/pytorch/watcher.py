@@ -5,29 +5,27 @@ from __future__ import annotations
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradlog.attachment.attachment import Attachment
-from gradlog.capture.model import Values
 from gradlog.capture.reading import Number
-from gradlog.frameworks.pytorch import search, sources
+from gradlog.frameworks.pytorch import edits, scalers, search
 from gradlog.frameworks.pytorch.activations import ActivationWatcher
 from gradlog.frameworks.pytorch.backward import BackwardEvents
 from gradlog.frameworks.pytorch.calls import StepCall
+from gradlog.frameworks.pytorch.doubts import Doubts
 from gradlog.frameworks.pytorch.hooks import follow_steps_of, hooks
+from gradlog.frameworks.pytorch.layer_values import LayerValuesWatcher
 from gradlog.frameworks.pytorch.model import TorchModel
-from gradlog.frameworks.pytorch.optimizers import Membership, Optimizers, Relation
+from gradlog.frameworks.pytorch.optimizers import Membership, Moment, Optimizers, Relation
 from gradlog.frameworks.pytorch.passes import in_backward
 from gradlog.frameworks.watcher import Hints, Watcher, never_raises
 from gradlog.loop import events
 from gradlog.loop.events import Scaling
-
-# Gradients that differ by less are taken for the same, rounded to another type.
-_SAME_NORM = 0.01
+from gradlog.loop.tracker import State
 
 
 class _Update:
@@ -38,7 +36,7 @@ class _Update:
     def __init__(self, membership: Membership, scaling: Scaling, outer: _Update | None) -> None:
         self.membership, self.scaling, self.outer = membership, scaling, outer
         self.is_super_call = outer is not None and outer.membership is membership
-        self.event: events.UpdateBegins | events.UpdateSkipped | None = None  # that this call ends
+        self.event: events.Updating | None = None  # that this call ends
         self.is_handed_on = False  # to an inner optimizer
 
 
@@ -50,9 +48,8 @@ class TorchWatcher(Watcher[TorchModel]):
         self._activations: ActivationWatcher | None = None
         self._had_gradients = self.model.has_gradients()
         self._under_deepspeed = False
-        # For loops in which what backward leaves may not be what is applied.
-        self._backward_norm: Number | None = None
-        self._suspects: set[int] | None = None
+        self._doubts = Doubts(attachment, self.model)
+        self._layer_values = LayerValuesWatcher(attachment)
         attachment.why_no_step = self._why_no_step
 
     def start(self) -> None:
@@ -61,10 +58,15 @@ class TorchWatcher(Watcher[TorchModel]):
             follow_steps_of(optimizer)
         if self.attachment.options.activations is not False:
             self._activations = ActivationWatcher(self.attachment, self.model, self._backward)
+        if self.attachment.options.trace or self.attachment.options.guard:
+            edits.hooks.add(self)
+        self._follow_layers()
         self._enrol()
 
     def stop(self) -> None:
         hooks.remove(self)
+        edits.hooks.remove(self)
+        self._layer_values.stop()
         if self._activations is not None:
             self._activations.stop()
 
@@ -89,27 +91,58 @@ class TorchWatcher(Watcher[TorchModel]):
         return self.model.is_sharded
 
     @never_raises
-    def enter_backward(self) -> bool:
+    def enter_backward(self, roots: Sequence[Any]) -> bool:
         attachment = self.attachment
         if not (attachment.uses_backward and attachment.wants_backward() and self._is_supported()):
             return False
+        edits.hooks.mend()
         self._backward.enter()
-        loop = attachment.no_optimizer
-        if loop is not None and loop.updates_by_hand and self._suspects is None:
-            self._find_suspects()
+        if self._activations is not None:
+            self._activations.mend()
+        self._layer_values.watch_graph(roots)
         return True
 
     @never_raises
-    def leave_backward(self, returned: bool, scaling: Scaling) -> None:
-        attachment, self._backward_norm = self.attachment, None
-        is_in_doubt = self.is_exploring() or self._suspects or not self._optimizers.updates
-        if self._backward.leave(returned, scaling) and is_in_doubt and attachment.may_log_next():
-            gradients = self.model.gradients(self.model.named_parameters()[1])
-            self._backward_norm = self._joint_norm(gradients, scaling.loss_scale)
+    def enter_nested_backward(self, roots: Sequence[Any]) -> None:
+        self._layer_values.watch_graph(roots)
+
+    @never_raises
+    def leave_backward(
+        self, roots: Sequence[Any] | None, scaled: scalers.ScaledLoss | None
+    ) -> None:
+        self._layer_values.leave_graph()
+        start = None if roots is None else scalers.start_of(roots, scaled)
+        if self._backward.leave(start) and start is not None:
+            self._doubts.after_backward(start.scaling)
+        self._follow_layers()
 
     def passed_by(self) -> None:
         if self._activations is not None:
             self._activations.passed_by()
+
+    # Clipping and unscaling.
+
+    def before_edit(self, ids: set[int], event: events.EditBegins) -> bool:
+        """True if the edit is of this model's gradients, as far as that can be told."""
+        model, thread = self.model, self._backward.thread
+        if self.attachment.is_idle or thread not in (None, threading.get_ident()):
+            return False
+        may_be_copies = model.has_indirect_gradients or self.attachment.cycles is not None
+        if model.marks and not may_be_copies and ids.isdisjoint(model.marks.ids):
+            return False
+        return bool(self._report_edit(event))
+
+    def account_for(self, ids: list[int], writes: list[int]) -> None:
+        self.model.marks.account_for(ids, writes)
+
+    def after_clipping(self, event: events.ClippedByNorm) -> None:
+        self._report_edit(event)
+
+    @never_raises
+    def _report_edit(self, event: events.Event) -> bool:
+        if is_supported := self._is_supported():
+            self.attachment.handle(event)
+        return is_supported
 
     # The update.
 
@@ -119,20 +152,25 @@ class TorchWatcher(Watcher[TorchModel]):
             is_wanted = hints.names(optimizer)
         else:
             is_wanted = call.through_scaler or isinstance(optimizer, torch.optim.Optimizer)
-        if is_wanted or id(optimizer) in (self._suspects or ()):
+        if is_wanted or id(optimizer) in (self._doubts.suspects.ids or ()):
             self._enter_step(call, scaling, is_wanted)
 
     @never_raises
     def _enter_step(self, call: StepCall, scaling: Callable[[], Scaling], is_wanted: bool) -> None:
         if not is_wanted:
-            self._check_suspect(call.optimizer)
+            self._doubts.suspects.check(call.optimizer)
             return
         outer = self._outer_update(call)
         has_backward = self._backward.thread == threading.get_ident()
-        may_hold_copies = has_backward and self.attachment.is_exploring
-        membership = self._optimizers.membership(call.optimizer, may_hold_copies, outer is not None)
-        if membership.relation is Relation.UNCLEAR and self.hints.gradients is None:
-            self._check_unclear(call.optimizer, scaling())
+        is_waiting = has_backward and self.attachment.tracker.state is State.ACCUMULATING
+        moment = Moment(
+            has_backward and self.attachment.is_exploring, is_waiting, outer is not None
+        )
+        membership = self._optimizers.membership(call.optimizer, moment)
+        is_unclear = membership.relation is Relation.UNCLEAR and self.hints.gradients is None
+        is_named = is_unclear and self.hints.names(call.optimizer)
+        if is_unclear and not self._doubts.stands_for(call.optimizer, scaling(), is_named):
+            self._optimizers.ignore(call.optimizer)
         if not membership.keys or not self._is_supported():
             return
         if not membership.steps_alone and not membership.steps_handed_on:
@@ -149,7 +187,7 @@ class TorchWatcher(Watcher[TorchModel]):
         waits = membership.steps_handed_on and not update.is_super_call
         if update.is_handed_on or (waits and not (isinstance(overflow, float) and overflow)):
             return
-        begun, ender, outer = None, update, update.outer
+        begun, ender, outer = update.event, update, update.outer
         while outer is not None:
             outer.is_handed_on |= membership.keys >= outer.membership.keys
             ender = outer if outer.is_handed_on else ender
@@ -158,9 +196,9 @@ class TorchWatcher(Watcher[TorchModel]):
             return
         self._optimizers.updates += 1
         select = functools.partial(self._optimizers.select, call.optimizer, membership)
-        event = events.update_event(
-            membership.keys, select, update.scaling, begun is not None, in_backward()
-        )
+        rates, is_inner = functools.partial(self._rates, call.optimizer), begun is not None
+        kind = events.update_kind(update.scaling, is_inner)
+        event = kind(membership.keys, select, update.scaling, is_inner, in_backward(), rates)
         if begun is None:
             ender.event = event
         self.attachment.handle(event)
@@ -169,15 +207,18 @@ class TorchWatcher(Watcher[TorchModel]):
     def leave_step(self, call: StepCall) -> None:
         update: _Update = call.updates[self]
         membership, event = update.membership, update.event
+        self._follow_layers()
         if isinstance(event, events.UpdateSkipped):
             return
         if event is not None:
             self.attachment.handle(events.UpdateEnded(event.select))
+            if self.attachment.uses_backward:
+                self.model.note_update(membership.keys, search.parameters_of(call.optimizer))
         if not update.is_super_call:
             membership.steps_handed_on += update.is_handed_on
             membership.steps_alone += not update.is_handed_on
         if call.backward_passes or membership.steps_handed_on:
-            self._review(call, update)
+            self._doubts.review(call, membership, update.is_handed_on)
 
     def _outer_update(self, call: StepCall) -> _Update | None:
         outer = call.outer
@@ -185,82 +226,13 @@ class TorchWatcher(Watcher[TorchModel]):
             outer = outer.outer
         return None if outer is None else outer.updates[self]
 
-    # Setups in which the right gradient cannot be told.
+    def _rates(self, optimizer: Any) -> list[Number]:
+        rates = (group.get("lr") for group in getattr(optimizer, "param_groups", ()))
+        return [self.model.number(scalers.number(rate, math.nan)) for rate in rates]
 
-    def _review(self, call: StepCall, update: _Update) -> None:
-        membership, warn = update.membership, self.attachment.notices.warn
-        name = type(call.optimizer).__name__
-        if membership.steps_handed_on and membership.steps_alone:
-            warn(
-                "optimizer",
-                f"{name}.step does not always call its inner optimizer. From now on only the "
-                "inner one's steps are logged. To choose, pass optimizer= to attach.",
-            )
-        elif update.is_handed_on or call.backward_passes == call.passes_when_ready:
-            return
-        elif not call.passes_when_ready:
-            warn(
-                "optimizer",
-                "the optimizer runs backward itself, outside its closure. What is logged is the "
-                "gradient from before that pass. If it applies the gradient through another "
-                "optimizer, pass that one as optimizer= to attach.",
-            )
-        elif not isinstance(call.optimizer, torch.optim.LBFGS):
-            warn(
-                "optimizer",
-                f"{name}.step runs its closure more than once, and the first gradient is logged. "
-                "If it applies a later one through another optimizer, pass that one as "
-                "optimizer= to attach.",
-            )
-
-    def _check_unclear(self, optimizer: Any, scaling: Scaling) -> None:
-        if self.hints.names(optimizer):
-            gradients = self.model.gradients(self.model.named_parameters()[1])
-            ours = (
-                self._joint_norm(gradients, scaling.divisor)
-                if self.attachment.may_log_next()
-                else None
-            )
-        else:
-            ours = self._backward_norm if self.attachment.no_optimizer else None
-        theirs = sources.dot_grad(search.parameters_of(optimizer))
-        if ours is not None and _differ(ours(), self._joint_norm(theirs, scaling.divisor)()):
-            self.attachment.distrust_backward()
-            self._optimizers.ignore(optimizer)
-            self.attachment.notices.warn(
-                "optimizer",
-                f"{type(optimizer).__name__} updates tensors that are not this model's "
-                "parameters, with other gradients than the model's own, so nothing is logged. If "
-                "they are master weights, pass optimizer= and gradient= to attach.",
-            )
-
-    def _find_suspects(self) -> None:
-        """An object that is no `Optimizer` may be making the updates that seem made by hand."""
-        trainable = self.model.select_trainable().parameters
-        wanted = trainable and self.attachment.options.when == "update"
-        suspects = search.stepping_holders(trainable[-1]) if wanted else []
-        self._suspects = set(map(id, suspects))
-        for each in suspects:
-            follow_steps_of(each)
-
-    def _check_suspect(self, suspect: Any) -> None:
-        ours, self._backward_norm = self._backward_norm, None
-        if ours is None or self.attachment.no_optimizer is None:
-            return
-        now = self._joint_norm(self.model.gradients(self.model.named_parameters()[1]), 1.0)()
-        if now and _differ(ours(), now):
-            self.attachment.notices.warn(
-                "optimizer",
-                f"the gradients are changed between backward and {type(suspect).__name__}.step, "
-                "and are logged as backward left them. To log what that step receives, pass "
-                "optimizer= to attach.",
-            )
-
-    def _joint_norm(self, gradients: Values, scale: events.Scalar) -> Number:
-        # A tied parameter is listed under each of its names.
-        norms = self.model.norms(list({id(each): each for each in gradients}.values()))
-        divisor = self.model.number(scale)
-        return lambda: float(np.linalg.norm(norms.result())) / (divisor() or 1.0)
+    def _follow_layers(self) -> None:
+        model = self.model
+        self._layer_values.switch(model.checks_layers and not model.uses_collectives)
 
     def _is_supported(self) -> bool:
         warn = self.attachment.notices.warn
@@ -294,8 +266,3 @@ class TorchWatcher(Watcher[TorchModel]):
         if self.hints.optimizers:
             return "the model has gradients, but what was passed as optimizer= has not stepped"
         return "the model has gradients, but no backward or optimizer was seen; call log(net)"
-
-
-def _differ(first: float, second: float) -> bool:
-    """An overflow is no difference."""
-    return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=_SAME_NORM)

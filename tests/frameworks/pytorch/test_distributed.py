@@ -4,16 +4,18 @@ import functools
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+import gradlog
 from tests.support.events import assert_histogram, logged
 from tests.support.models import assert_gradients, implied_gradients
 from tests.support.parallel_runs import RUNS
 from tests.support.ranks import launch
 
 SIZES = {name: size for size, runs in RUNS.items() for name in runs}
-REPLICATED = [name for name in SIZES if name.startswith(("ddp", "zero"))]
+REPLICATED = [name for name in SIZES if name.startswith(("ddp", "zero")) and "clip" not in name]
 MERGED = [
     *("fsdp2", "fsdp2_root", "fsdp2_bins", "fsdp2_everything", "tensor_parallel", "partial"),
     *RUNS[4],
@@ -34,6 +36,7 @@ def outcome(tmp_path_factory):
         return SimpleNamespace(
             records=logged(directory / name),
             ranks=ranks,
+            trace=lambda: gradlog.read(directory / name)["."].trace,
             notices=[seen["notices"] for seen in ranks],
             truth=lambda step, rank=0: implied_gradients(*ranks[rank]["history"][step : step + 2]),
             added=Counter(ranks[0]["collectives"]) - Counter(ranks[0]["bare"]["collectives"]),
@@ -74,6 +77,34 @@ def test_merging_takes_a_few_all_reduces_and_no_gather(outcome, name, count):
     added = outcome(name).added
     assert {call for call, _ in added} == {"gloo:all_reduce"}
     assert added.total() == count
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in REPLICATED + MERGED if n != "partial"] + ["fsdp2_shards"]
+)
+def test_the_trace_holds_the_whole_norms_once(outcome, name):
+    run = outcome(name)
+    trace = run.trace().with_shards_joined()
+    truth = [[np.linalg.norm(run.truth(step)[each]) for each in trace.names] for step in range(3)]
+    assert trace.steps.tolist() == [0, 1, 2] and len(trace.names) == 6
+    np.testing.assert_allclose(trace.norm, truth, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["ddp_clipped", "fsdp2_clipped"])
+def test_the_trace_is_from_before_clipping_and_adds_no_collective(outcome, name):
+    run = outcome(name)
+    trace, seen = run.trace(), run.ranks[0]["reported"]
+    np.testing.assert_allclose(trace.global_norm, [norm for norm, _ in seen], rtol=1e-3)
+    np.testing.assert_allclose(trace.loss, [loss for _, loss in seen], rtol=1e-5)
+    np.testing.assert_allclose(trace.clip * trace.global_norm, 0.01, rtol=1e-3)
+    assert not run.added and not any(run.notices)
+
+
+def test_a_rank_that_leaves_early_hangs_nobody_and_costs_the_later_rows(outcome):
+    run = outcome("fsdp2_leaver")
+    assert np.isfinite(run.trace().global_norm).tolist() == [True, True, False]
+    (notice,) = run.notices[0]
+    assert "rank 1" in notice
 
 
 def test_merged_bins_span_the_whole_tensor(outcome):

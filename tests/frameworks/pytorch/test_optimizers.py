@@ -339,6 +339,15 @@ def duck(net, clip=False, namespace=False):
     return Loop(update, {"optimizer": optimizer})
 
 
+@case(INFERRED)
+def a_duck_with_a_static_step(net):
+    class Static:
+        step = staticmethod(lambda: descend(net.parameters()))
+
+    optimizer = Static()
+    return Loop(lambda: (backward(net), optimizer.step()), {"optimizer": optimizer})
+
+
 @case(MAY_WARN)
 def a_duck_that_holds_the_model(net):
     class Holder:

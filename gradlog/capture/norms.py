@@ -1,0 +1,54 @@
+"""The norms of named tensors, which may still be on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gradlog.capture.reading import Names, Reading
+from gradlog.format.record import Layout
+from gradlog.format.sketch import Floats
+from gradlog.format.trace import MISSING
+from gradlog.kernels.future import Future
+
+
+class Norms(NamedTuple):
+    names: Names
+    result: Callable[[], Floats]  # waits for the device; NaN or inf if the tensor holds one
+    done: Callable[[], bool]
+
+    @classmethod
+    def of_future(cls, names: Names, future: Future[Floats]) -> Norms:
+        if not future.failures:
+            return cls(names, future.result, future.done)
+        rows = [row for row in range(len(names)) if row not in future.failures]
+        return cls(tuple(names[row] for row in rows), lambda: future.result()[rows], future.done)
+
+    @classmethod
+    def of_sketch(cls, reading: Reading) -> Norms:
+        def result() -> Floats:
+            table = reading.table()
+            return np.where(table.nans, np.nan, np.where(table.infs, np.inf, table.norm))
+
+        return cls(reading.layout.derived(_sketched_names), result, reading.done)
+
+    def for_names(self, names: Names) -> Floats:
+        """Waits for the device. A name that was not read gets MISSING."""
+        values = self.result()
+        if names == self.names:
+            return values
+        row_of = dict(zip(self.names, range(len(values))))
+        return np.append(values, MISSING)[[row_of.get(name, -1) for name in names]]
+
+    def nonfinite(self) -> Names:
+        return tuple(self.names[row] for row in np.flatnonzero(~np.isfinite(self.result())))
+
+    def known_finite(self) -> bool:
+        """False if one is not finite, or if telling would take a wait."""
+        return self.done() and bool(np.isfinite(self.result()).all())
+
+
+def _sketched_names(layout: Layout) -> Names:
+    return tuple(entry.name for entry in layout.sketched)

@@ -1,0 +1,1 @@
+"""What is seen of every update: its norms before clipping, and what follows from them."""

@@ -1,0 +1,103 @@
+"""Writes the rows of the trace in batches, and warns at the first spike or divergence."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+
+from gradlog.capture.model import Model, Role
+from gradlog.capture.reading import Names
+from gradlog.format.trace import TraceEncoder
+from gradlog.measures.measure import Outlet
+from gradlog.measures.trace.observation import Observation
+from gradlog.measures.trace.rows import Row, RowMaker, batch_of
+from gradlog.measures.trace.shards import ShardMerger
+from gradlog.trouble.watch import TroubleWatch
+
+MOST_ROWS, MOST_CELLS = 256, 1 << 17
+# A rank that sends its shards' norms does so sooner, since the writing rank waits for them.
+SECONDS, SECONDS_FOR_SHARDS = 2.0, 0.5
+
+_Update = tuple[list[Observation], Names]
+
+
+class Batches:
+    def __init__(self, model: Model, outlet: Outlet) -> None:
+        self._model, self._outlet = model, outlet
+        self._updates: list[_Update] = []
+        self._last: list[Observation] = []
+        self._last_added = 0.0
+        self._has_timer = False
+        # These are used on the writer's thread alone.
+        self._rows, self._encoder, self._watch = RowMaker(), TraceEncoder(), TroubleWatch()
+        self._merger: ShardMerger | None = None
+
+    def add(self, seen: Observation, names: Names) -> None:
+        last = self._last[-1] if self._last else None
+        key = seen.step, seen.part, seen.is_numbered
+        if last is None or key != (last.step, last.part, last.is_numbered) or not seen.keys:
+            if len(self._updates) >= min(MOST_ROWS, MOST_CELLS // (len(names) + 1) + 1):
+                self._write(len(self._updates), patience=0.0)
+            self._last = []
+        if not self._updates or self._updates[-1][0] is not self._last:
+            # If the row has been written already, this one replaces it.
+            self._last = self._last[:]
+            self._updates.append((self._last, names))
+        self._last.append(seen)
+        self._last_added = time.monotonic()
+        self._set_timer()
+
+    def flush(self, final: bool) -> None:
+        patience = ShardMerger.FINAL_SECONDS if final else 2 * SECONDS_FOR_SHARDS
+        self._write(len(self._updates), patience, final)
+
+    def _set_timer(self) -> None:
+        if not self._has_timer:
+            self._has_timer = True
+            seconds = SECONDS_FOR_SHARDS if self._model.uses_collectives else SECONDS
+            self._outlet.later(seconds, functools.partial(self._on_timer, seconds))
+
+    def _on_timer(self, seconds: float) -> None:
+        self._has_timer = False
+        # Another optimizer may be about to add to the last row.
+        is_growing = time.monotonic() - self._last_added < seconds / 2
+        self._write(len(self._updates) - (is_growing and bool(self._updates)), patience=0.0)
+        if self._updates or (self._merger is not None and self._merger.is_waiting):
+            self._set_timer()
+
+    def _write(self, count: int, patience: float, final: bool = False) -> None:
+        model = self._model
+        if self._merger is None and count and (exchange := model.shard_exchange()):
+            self._merger = ShardMerger(exchange, model.notices)
+        if count or self._merger is not None:
+            updates, self._updates = self._updates[:count], self._updates[count:]
+            self._outlet.write(lambda role: self._encode(updates, role, patience, final))
+            if self._merger is not None and count and not final:
+                self._set_timer()
+
+    def _encode(
+        self, updates: list[_Update], role: Role, patience: float, final: bool
+    ) -> bytes | None:
+        rows = [self._rows.row(*update) for update in updates]
+        if self._merger is not None:
+            rows = self._merger.merge(rows, patience, final)
+        groups = itertools.groupby(rows, lambda row: row.names)
+        return b"".join(self._encode_batch(list(own), role) for _, own in groups) or None
+
+    def _encode_batch(self, rows: list[Row], role: Role) -> bytes:
+        model, name, names = self._model, self._outlet.name, rows[0].names
+        shards = model.shard_names
+        if role.replica:  # a lower rank writes the whole tensors
+            own = [column for column, each in enumerate(names) if each in shards]
+            if not own:
+                return b""
+            names = tuple(names[column] for column in own)
+            rows = [row._replace(norms=row.norms[:, own]) for row in rows]
+        labels = tuple(role.label(name, each, each in shards) for each in names)
+        batch = batch_of(rows, name, role.rank if shards or role.partial else None, labels)
+        events = self._encoder.encode(batch, scalars="gradlog" in model.options.families)
+        for kind, message in self._watch.feed(batch):
+            report = f"For more, run: gradlog report {self._outlet.directory!r}"
+            model.notices.warn(f"{kind} {name}", f"{message.rstrip('.')}. {report}")
+        return events
