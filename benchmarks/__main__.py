@@ -10,6 +10,8 @@ mxnet_python = parser.parse_args().mxnet_python
 
 for name in (
     "cpu",
+    "release",
+    "trace",
     "gluon",
     "scale",
     "reading",

@@ -4,54 +4,14 @@ import contextlib
 import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
-from unittest import mock
 
 import torch
-import transformers
-from sklearn.datasets import load_sample_images
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from benchmarks.measure import bytes_in, median_seconds, milliseconds, print_table, verdict
-from benchmarks.torch_steps import IdleOptimizer, add_histogram_step, gradlog_step, wandb_reduction
-from gradlog import GradLogger
+from benchmarks.models import distilgpt2, resnet50
+from benchmarks.torch_steps import add_histogram_step, gradlog_step, wandb_reduction
 
 ROUNDS, REPEATS = 9, 7
-
-
-def distilgpt2() -> torch.nn.Module:
-    name = "distilbert/distilgpt2"
-    net = transformers.AutoModelForCausalLM.from_pretrained(name).train()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokens = tokenizer(GradLogger.__doc__, return_tensors="pt").input_ids[:, :256]
-    net(tokens, labels=tokens).loss.backward()
-    return net
-
-
-def resnet50() -> torch.nn.Module:
-    net = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    photos = torch.stack([torch.tensor(each) for each in load_sample_images().images])
-    pixels = torch.nn.functional.interpolate(photos.permute(0, 3, 1, 2) / 127.5 - 1, 224)
-    net.train()(pixels, labels=torch.tensor([663, 985])).loss.backward()
-    return net
-
-
-def added_microseconds(net: torch.nn.Module) -> float:
-    """Steps with and without PyTorch's global hooks take turns, to meet the same noise."""
-    optimizer = IdleOptimizer(net)
-
-    def per_step() -> float:
-        return median_seconds(lambda: [optimizer.step() for _ in range(200)], 1) / 200 * 1e6
-
-    def added() -> float:
-        with (
-            mock.patch.dict(_global_optimizer_pre_hooks, clear=True),
-            mock.patch.dict(_global_optimizer_post_hooks, clear=True),
-        ):
-            bare = per_step()
-        return per_step() - bare
-
-    with gradlog_step(net, every=10**9):
-        return statistics.median(added() for _ in range(101))
 
 
 class Cost(NamedTuple):
@@ -68,7 +28,6 @@ def costs(net: torch.nn.Module) -> dict[str, Cost]:
         "writer": lambda: gradlog_step(net, through_writer=True),
         "directory": lambda: gradlog_step(net),
         "bins": lambda: gradlog_step(net, bins=1000),
-        "guard": lambda: gradlog_step(net, every=10**9, guard=True),
     }
     rounds: dict[str, list[Cost]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
@@ -98,10 +57,6 @@ def rows(net: torch.nn.Module, floors: tuple[int, int]) -> Iterator[list[str]]:
     size = cost["directory"].bytes_a_tensor
     yield ["gradlog's bytes a tensor", f"{size:,.0f}", verdict("2,000", size <= 2000)]
     yield ["gradlog with `bins=1000`", milliseconds(cost["bins"].seconds), ""]
-    seconds = cost["guard"].seconds
-    yield ["`guard=True`, one check", f"{milliseconds(seconds)}, {seconds / floor:.1f} sums", ""]
-    added = added_microseconds(net)
-    yield ["Added to a step that is not logged", f"{added:.1f} µs", verdict("20 µs", added < 20)]
 
 
 def main() -> None:

@@ -36,7 +36,6 @@ def step_seconds(tensors: int, elements: int) -> float:
 def growth() -> Iterator[list[str]]:
     for label, small, large in (
         ("20M to 200M elements", (10, 2_000_000), (10, 20_000_000)),
-        ("1,000 to 10,000 tensors", (1000, 1000), (10_000, 1000)),
         ("10,000 to 100,000 tensors", (10_000, 1000), (100_000, 1000)),
     ):
         first, second = step_seconds(*small), step_seconds(*large)

@@ -40,7 +40,7 @@ class Attachment:
         # None once an optimizer has been seen or named.
         self.cycles: Cycles | None = Cycles(model, self.tracker, self._recorder)
         self._thread = threading.current_thread()  # the one that last added to a record
-        self._unused_step: int | None = None  # of a backward pass that no update has followed
+        self._backward_step: int | None = None  # of the last backward pass
         self._is_scaled = False
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -79,6 +79,10 @@ class Attachment:
             return True
         return any(each.is_holding() for each in self._measures)
 
+    def has_unused_gradients(self) -> bool:
+        """Whether it would matter if the gradients of the last backward pass were cleared."""
+        return not self.tracker.was_updated() or any(each.is_holding() for each in self._measures)
+
     def expect_optimizer(self, trust_backward: bool = True) -> None:
         """From now on only optimizers make steps."""
         cycles, self.cycles = self.cycles, None
@@ -109,7 +113,7 @@ class Attachment:
 
     def _before_update(self, event: events.Updating) -> None:
         scaling, tracker, recorder = event.scaling, self.tracker, self._recorder
-        self._is_scaled, self._unused_step = scaling is not UNSCALED, None
+        self._is_scaled = scaling is not UNSCALED
         if self.cycles is not None:
             self.expect_optimizer()
         if self._is_scaled and not (isinstance(scaling.overflow, float | None) or event.is_inner):
@@ -123,10 +127,13 @@ class Attachment:
         if not (step.is_due or recorder.uses_every_step) or self.is_idle:
             return
         is_skipped = isinstance(event, events.UpdateSkipped)
-        record = recorder.open(step) if is_skipped else recorder.record or recorder.open(step)
+        follows_backward = is_first_use and not event.during_backward
+        record = None if is_skipped else recorder.record
+        # The backward pass has just brought the plan up to date, which does for a traced step.
+        record = record or recorder.open(step, is_planned=follows_backward and not step.is_due)
         record.awaited -= event.keys
         update = recorder.update_of(record, step, event.select(), scaling)
-        update.event, update.follows_backward = event, is_first_use and not event.during_backward
+        update.event, update.follows_backward = event, follows_backward
         if is_skipped:
             for measure in self._measures:
                 measure.on_skipped(update)
@@ -139,7 +146,7 @@ class Attachment:
         self._thread = threading.current_thread()
         follows_update = self.tracker.was_updated()
         step = self.tracker.feed(event)
-        self._unused_step = self.tracker.peek()
+        self._backward_step = self.tracker.peek()
         may_be_logged = self.may_log_next() if step is None else step.is_due
         backward = Backward(self.model, event, may_be_logged, follows_update)
         for measure in self._measures:
@@ -155,21 +162,21 @@ class Attachment:
             self.cycles.end_cycle()
         if state is not State.UPDATING:  # a closure may clear them in the middle of an update
             self.tracker.feed(event)
-            self._unused_step = None
+            self._backward_step = None
             for measure in self._measures:
                 measure.after_clearing(event)
 
     def _check_unused_gradients(self) -> None:
         """A loop may skip the update of a bad step, or raise."""
         # Under a loss scaler the gradients may be a routine overflow.
-        if self._unused_step is not None and not self._is_scaled:
-            record = PendingRecord(self._unused_step, self.model.listing())
+        if self._backward_step is not None and not self._is_scaled and self.has_unused_gradients():
+            record = PendingRecord(self._backward_step, self.model.listing())
             for measure in self._measures:
                 measure.without_update(record)
             self._recorder.publish(record)
 
     def _abandon_step(self, error: Exception) -> None:
-        self._recorder.record = self._unused_step = None
+        self._recorder.record = self._backward_step = None
         for measure in self._measures:
             measure.forget()
             measure.notice(events.BackwardAbandoned())

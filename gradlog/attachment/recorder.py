@@ -23,8 +23,10 @@ class Recorder:
         self._model, self._tracker, self._publisher = model, tracker, publisher
         self._tentative: PendingRecord | None = None
 
-    def open(self, step: Step) -> PendingRecord:
-        record = PendingRecord(step.number, self._model.listing())
+    def open(self, step: Step, is_planned: bool = False) -> PendingRecord:
+        listing = self._model.plan.last_listing if is_planned else None
+        record = PendingRecord(step.number, listing or self._model.listing())
+        record.has_old_listing = listing is not None
         if not record.awaited >= self._tracker.last_round:
             # A GAN may freeze one network for the other's update, and thaw it for its own.
             record.awaited |= self._model.plan.position.keys() & self._tracker.last_round
@@ -45,8 +47,12 @@ class Recorder:
     def before_update(self, update: Update) -> None:
         for measure in self.measures:
             measure.before_update(update)
+        record = update.record
+        if record.has_old_listing and record.has_news:
+            record.listing, record.has_old_listing = self._model.listing(), False
+            record.awaited &= record.listing.trainable
         if self._publisher.role is None and self._model.has_other_ranks():
-            update.record.identify_by(update.sketch())
+            record.identify_by(update.sketch())
 
     def after_update(self, select: Callable[[], Selection], is_certain: bool = True) -> None:
         if self.record is not None:

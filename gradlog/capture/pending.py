@@ -35,6 +35,7 @@ class PendingRecord:
         self.wall_time = time.time()
         self.when = "update"
         self.is_tentative = False
+        self.has_old_listing = False  # which parameters are frozen may have changed since
         self.awaited = set(listing.trainable)  # parameters that no optimizer has updated yet
         self.parts: list[Part] = []  # the first that has a name counts
         self.unseen: Layout | None = None  # a skip for each layer, which a read replaces

@@ -40,15 +40,16 @@ class Plan:
         self.is_chosen = [reason is None for reason in self._skips.values()]
         self.chosen = tuple(chosen.values())
         self.position = {name: index for index, name in enumerate(self.chosen)}
-        self._listing: tuple[list[bool], Listing] | None = None
+        self.last_listing: Listing | None = None
+        self._last_trainable: list[bool] = []
 
     def listing(self, trainable: list[bool], frozen: Skip) -> Listing:
         """`trainable` has a flag for each chosen parameter."""
-        if self._listing is None or self._listing[0] != trainable:
+        if self.last_listing is None or self._last_trainable != trainable:
             names = frozenset(compress(self.chosen, trainable))
             entries = [
                 Entry(GRADIENT, name, skip=reason or (_NOT_UPDATED if name in names else frozen))
                 for name, reason in self._skips.items()
             ]
-            self._listing = trainable, Listing(Layout(entries), names)
-        return self._listing[1]
+            self.last_listing, self._last_trainable = Listing(Layout(entries), names), trainable
+        return self.last_listing

@@ -40,6 +40,9 @@ class NonFiniteCheck(Measure):
         self._after_backward: _Unchecked | None = None
         self._unused: set[str] = set()
 
+    def is_holding(self) -> bool:
+        return bool(self._unused)
+
     def after_backward(self, backward: Backward) -> None:
         self.forget()
         if not self.model.has_indirect_gradients:

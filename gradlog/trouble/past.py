@@ -90,7 +90,9 @@ class NormPast:
         spread = min(self.high / low, 1e9)
         out_of_calm = max(self.usual * spread**SPREADS, OF_START * self.start)
         unlike_past = min(ABOVE_RECORD * self._record, out_of_calm)
-        bar = max(self.usual * max(SPIKE, spread**LEAST_SPREADS), ABOVE_HIGH * self.high, unlike_past)
+        bar = max(
+            self.usual * max(SPIKE, spread**LEAST_SPREADS), ABOVE_HIGH * self.high, unlike_past
+        )
         self.bar = self.spike_bar = bar * (EARLY - (EARLY - 1) * seen / WINDOW)
         if not self._has_grown:
             self.bar = min(self.bar, max(GROWTH * self._lowest, ABOVE_START * self.start))

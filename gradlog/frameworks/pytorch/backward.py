@@ -24,10 +24,16 @@ class BackwardEvents:
         self._attachment, self._model = attachment, model
         self._before = Marks()
         self._were_hidden = False
+        self._parameters: list[Any] | None = None  # kept only while a pass is running
 
     def enter(self) -> None:
         model, last_plan = self._model, self._model.plan
-        selection = model.select_all()
+        self.is_running, self._parameters = True, None
+        if not (model.is_sharded or (model.marks and self._attachment.has_unused_gradients())):
+            return
+        parameters = model.refresh()
+        self._parameters = None if model.is_sharded else parameters
+        selection = model.select(model.plan.chosen, parameters, model.gradients)
         self._before = Marks(selection)
         # FSDP2 has other parameters in place until backward ends, which hides their gradients.
         self._were_hidden = model.is_sharded and model.plan is not last_plan
@@ -37,13 +43,13 @@ class BackwardEvents:
             in_place = frozenset(name for key, name in last_plan.name_of.items() if key in now)
         if model.marks and self._were_cleared(selection, in_place):
             self._clear()
-        self.is_running = True
 
     def leave(self, start: Start | None) -> bool:
         """`start` is None if the pass raised. True if it has added to the gradients."""
         model, attachment = self._model, self._attachment
         self.is_running = False
-        selection = model.select_all()
+        parameters, self._parameters = self._parameters or model.refresh(), None
+        selection = model.select(model.plan.chosen, parameters, model.gradients)
         after = Marks(selection)
         # No graph shows a sharded model's parameters, so only its gradients tell of a pass.
         is_unsure = model.is_sharded and not model.uses_collectives and bool(after)

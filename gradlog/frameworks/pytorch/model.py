@@ -135,8 +135,8 @@ class TorchModel(Model):
     def edited_since_backward(self, selection: Selection) -> list[str] | None:
         return self.marks.edited_alone(marks.Marks(selection), selection.names)
 
-    def note_update(self, keys: Keys, weights: list[torch.Tensor]) -> None:
-        self._updated[keys] = list(map(id, weights)), marks.versions(weights)
+    def note_update(self, keys: Keys, ids: list[int], weights: list[torch.Tensor]) -> None:
+        self._updated[keys] = ids, marks.versions(weights)
 
     def written_since_update(self, chosen: Sequence[nn.Parameter]) -> frozenset[str]:
         then = {key: version for each in self._updated.values() for key, version in zip(*each)}

@@ -213,7 +213,9 @@ class TorchWatcher(Watcher[TorchModel]):
         if event is not None:
             self.attachment.handle(events.UpdateEnded(event.select))
             if self.attachment.uses_backward:
-                self.model.note_update(membership.keys, search.parameters_of(call.optimizer))
+                self.model.note_update(
+                    membership.keys, membership.ids, search.parameters_of(call.optimizer)
+                )
         if not update.is_super_call:
             membership.steps_handed_on += update.is_handed_on
             membership.steps_alone += not update.is_handed_on
