@@ -61,15 +61,17 @@ def _diagnose(history: History) -> list[Finding]:
         errors[0] = replace(errors[0], advice=advice)
         history, calm = history.at(calm), calm[calm]
     faults = untrained + (_faint(history, history.at(calm)) if calm.any() else [])
-    rises += [as_finding(history, one) for one in troubles if not _follows(one, faults)]
+    rises += [as_finding(history, one) for one in troubles if not _follows(one, faults, history)]
     return errors + rises + faults
 
 
-def _follows(trouble: Trouble, faults: list[Finding]) -> bool:
+def _follows(trouble: Trouble, faults: list[Finding], history: History) -> bool:
     """Whether the loss rose only because layers stopped working at about that time."""
     unprovoked = trouble.kind == DIVERGING and "rate_step" not in trouble.evidence
+    # A fault is dated by a record, and one that began with the rise shows in the next of them.
+    latest = min(history.steps[history.steps > trouble.step].tolist(), default=trouble.step)
     return (unprovoked and not trouble.gradients_rose) and any(
-        fault.reaches(WARNING) and fault.step >= trouble.step - LEAD for fault in faults
+        fault.reaches(WARNING) and trouble.step - LEAD <= fault.step <= latest for fault in faults
     )
 
 

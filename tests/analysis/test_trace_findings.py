@@ -7,7 +7,7 @@ import pytest
 
 from gradlog import read
 from gradlog.cli import main
-from gradlog.format.trace import MISSING
+from gradlog.format.trace import HAS_LOSS, MISSING
 from tests.support.logs import split, write, write_trace
 from tests.support.made_up_traces import NAMES, MadeUp
 
@@ -142,11 +142,11 @@ def test_a_divergence_is_one_finding_that_says_what_moved_first(judge, starts, w
     assert words in finding.message
 
 
-@pytest.mark.parametrize("loss", [np.nan, 1.0])
-def test_the_norm_alone_can_diverge(judge, loss):
+@pytest.mark.parametrize(("loss", "flags"), [(np.nan, 0), (1.0, HAS_LOSS)])
+def test_the_norm_alone_can_diverge(judge, loss, flags):
     run = MadeUp()
     run.norms[:, 8] *= run.ramp(200, 60, 300)
-    (finding,) = judge(run, loss=loss)
+    (finding,) = judge(run, loss=loss, flags=flags)
     assert (finding.kind, finding.name) == ("diverging", "4.weight")
     assert 200 < finding.step < 230
 
