@@ -41,7 +41,8 @@ class Attachment:
         self.cycles: Cycles | None = Cycles(model, self.tracker, self._recorder)
         self._thread = threading.current_thread()  # the one that last added to a record
         self._backward_step: int | None = None  # of the last backward pass
-        self._is_scaled = False
+        self._backward_scaling = UNSCALED
+        self._is_scaled = self._was_unscaled = False
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function` for the training loop. An error becomes one warning and a None."""
@@ -108,11 +109,14 @@ class Attachment:
             case events.GradientsCleared():
                 self._after_clearing(event)
             case _:
+                self._was_unscaled |= isinstance(event, events.EditBegins) and event.is_unscaling
                 for measure in self._measures:
                     measure.notice(event)
 
     def _before_update(self, event: events.Updating) -> None:
         scaling, tracker, recorder = event.scaling, self.tracker, self._recorder
+        if self._was_unscaled and scaling is UNSCALED:  # the loop steps the optimizer itself
+            scaling = events.Scaling(self._backward_scaling.loss_scale)
         self._is_scaled = scaling is not UNSCALED
         if self.cycles is not None:
             self.expect_optimizer()
@@ -144,6 +148,7 @@ class Attachment:
 
     def _after_backward(self, event: events.BackwardEnded) -> None:
         self._thread = threading.current_thread()
+        self._backward_scaling, self._was_unscaled = event.scaling, False
         follows_update = self.tracker.was_updated()
         step = self.tracker.feed(event)
         self._backward_step = self.tracker.peek()

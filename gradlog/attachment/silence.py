@@ -48,6 +48,8 @@ def explain_silence(attachment: Attachment) -> None:
         why = "the loss scaler skipped every step that was due because of an overflow"
     elif step is not None:
         why = f"no step up to {step} was due under every={attachment.options.every!r}"
+        if attachment.options.trace:
+            why += ", so the log has the trace alone"
     else:
         why = attachment.why_no_step()
     if why and not attachment.notices.explained:

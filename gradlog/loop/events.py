@@ -89,6 +89,7 @@ class EditBegins:
     """The gradients are about to be clipped or unscaled."""
 
     is_of_unknown_size: bool = False  # as with clipping by value
+    is_unscaling: bool = False
 
 
 @dataclass(slots=True)

@@ -116,8 +116,10 @@ def _seen(facts: Facts, inferred: Origin) -> Origin:
         explanation = f"In the forward pass, {shown} turned finite inputs into NaN or inf."
         return Origin(name, explanation, FORWARD, bool(layer), is_seen=True)
     if facts.seen_in == INPUT:
-        explanation = f"The input of {shown} held NaN or inf already, and no layer had made it."
-        advice = "Check that step's batch, and whatever computes this input outside the layers."
+        explanation = (
+            f"The input of {shown} held NaN or inf, and no layer that was checked made it."
+        )
+        advice = "Check that step's batch, and what computes this input outside the checked layers."
         return Origin(name, explanation, FORWARD, bool(layer), is_seen=True, advice=advice)
     if facts.seen_in == LOSS:
         explanation = "Each layer's output was finite, and the loss was not."

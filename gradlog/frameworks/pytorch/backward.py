@@ -64,18 +64,19 @@ class BackwardEvents:
         return True
 
     def _clear(self) -> None:
-        is_partial = self._model.marks.any_untouched(self._before)
+        is_partial = self._model.marks.only_some_changed(self._before)
         self._model.marks = Marks()
         self._attachment.handle(events.GradientsCleared(is_partial))
 
     def _were_cleared(self, selection: Selection, among: frozenset[str] | None) -> bool:
         model = self._model
-        written = model.marks.rewritten(self._before, among)
+        by_hand = self._attachment.cycles is not None
+        written = model.marks.rewritten(self._before, among, by_hand)
         if written is None:
             return True
         if model.uses_collectives:  # ranks must agree, and their values differ
             return bool(written)
-        if not written and self._attachment.cycles is None:
+        if not (written or by_hand or model.on_host(selection.gradients)):
             return False
         gradients: dict[str, Any] = dict(zip(selection.names, selection.gradients))
         if written:  # zeroed, or only clipped; on a device it is not worth a wait to tell
@@ -86,5 +87,6 @@ class BackwardEvents:
 
 def _are_zero(gradients: Iterable[Any], if_sparse: bool) -> bool:
     """The first gradient that is not zero settles it, so the smallest go first."""
-    dense = [local(each) for each in gradients if each.layout == torch.strided]
-    return not any(each.any() for each in sorted(dense, key=torch.numel)) if dense else if_sparse
+    dense = [each for each in gradients if each.layout == torch.strided]
+    dense.sort(key=torch.Tensor.numel)
+    return not any(local(each).any() for each in dense) if dense else if_sparse

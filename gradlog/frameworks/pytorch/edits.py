@@ -6,6 +6,7 @@ each call, so wrapping the helpers covers every way of importing them.
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -47,12 +48,12 @@ def _announce(gradients: Sequence[Any], event: EditBegins) -> list[Any]:
 
 
 def _accounted_for(
-    parameters: Sequence[Any], edit: Callable[[], Any]
+    parameters: Sequence[Any], event: EditBegins, edit: Callable[[], Any]
 ) -> tuple[list[Any], list[int]]:
     """Makes an edit whose effect is known. Returns whom it concerns, and the gradients' ids."""
     gradients = [each.grad for each in parameters]
     gradients = [each for each in gradients if each is not None]
-    watchers = _announce(gradients, EditBegins())
+    watchers = _announce(gradients, event)
     before = marks.versions(gradients) if watchers else []
     edit()
     ids = list(map(id, gradients))
@@ -71,16 +72,17 @@ def _by_norm(function: Function, *args: Any, **kwargs: Any) -> Any:
         _thread.is_clipping_by_norm = was_clipping
 
 
-def _scale_by_norm(clip: Function, parameters: Any, most: Any, norm: Any, *rest: Any) -> None:
-    if type(norm) is not torch.Tensor or not isinstance(parameters, list):
-        # The norm of a sharded model is spread over its ranks, so its factor is not known here.
-        clip(parameters, most, norm, *rest)
+def _scale_by_norm(
+    clip: Function, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+) -> None:
+    edit = functools.partial(clip, parameters, max_norm, total_norm, *args, **kwargs)
+    if type(total_norm) is not torch.Tensor or not isinstance(parameters, list):
+        edit()  # the norm of a sharded model is spread over its ranks, so the factor is unknown
         return
-    watchers, ids = _accounted_for(
-        parameters, lambda: _by_norm(clip, parameters, most, norm, *rest)
-    )
+    watchers, ids = _accounted_for(parameters, EditBegins(), lambda: _by_norm(edit))
     for watcher in watchers:
-        watcher.after_clipping(ClippedByNorm(ids, scalers.number(norm.detach(), 0.0), float(most)))
+        norm = scalers.number(total_norm.detach(), 0.0)
+        watcher.after_clipping(ClippedByNorm(ids, norm, float(max_norm)))
 
 
 def _group(group: Function, lists: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +93,11 @@ def _group(group: Function, lists: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _unscale(unscale: Function, scaler: Any, optimizer: Any) -> None:
-    _accounted_for(search.parameters_of(optimizer), lambda: unscale(scaler, optimizer))
+    _accounted_for(
+        search.parameters_of(optimizer),
+        EditBegins(is_unscaling=scaler.is_enabled()),
+        lambda: unscale(scaler, optimizer),
+    )
 
 
 hooks: Hooks[Any] = Hooks(

@@ -57,8 +57,10 @@ class LayerValuesWatcher(Switched):
         self._report(Place.INPUT, name, _floating(args[1:]), _floating(args[:1]))
 
     @never_raises
-    def after_forward(self, name: str, kwargs: dict[str, Any], output: Any) -> None:
-        self._report(Place.INPUT, name, _floating(kwargs), [])
+    def after_forward(self, name: str, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        # A hook before the call is given no keywords.
+        named, first = list(kwargs.values()), 0 if args else 1
+        self._report(Place.INPUT, name, _floating(named[first:]), _floating(named[:first]))
         self._report(Place.OUTPUT, name, _floating(output), [])
         if name in self._began:
             self._calls.append((self._began.pop(name), _next_node_number(), name))
@@ -119,7 +121,7 @@ def _after_forward(module: nn.Module, args: Any, *kwargs_and_output: Any) -> Non
     # A hook that is removed in the middle of a call is still run, but without the keywords.
     if len(kwargs_and_output) == 2 and _is_training(module):
         for watcher in _hooks.listeners:
-            watcher.on_call(module, LayerValuesWatcher.after_forward, *kwargs_and_output)
+            watcher.on_call(module, LayerValuesWatcher.after_forward, args, *kwargs_and_output)
 
 
 _hooks: Hooks[LayerValuesWatcher] = Hooks(

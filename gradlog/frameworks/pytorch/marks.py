@@ -17,7 +17,10 @@ _version = operator.attrgetter("_version")
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """Private API: version counters tell of in-place changes without a look at the values."""
-    return list(map(_version, tensors))
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # a tensor made in inference mode has none
+        return [0 if each.is_inference() else each._version for each in tensors]
 
 
 class Marks:
@@ -50,8 +53,10 @@ class Marks:
         is_same = (self.names, self.ids, self._weights) == (now.names, now.ids, now._weights)
         return is_same and self._expected_versions() == now._versions
 
-    def rewritten(self, now: Marks, among: frozenset[str] | None = None) -> list[str] | None:
-        """The gradients written to in place. None if one is gone or its weight has been updated."""
+    def rewritten(
+        self, now: Marks, among: frozenset[str] | None, by_hand: bool
+    ) -> list[str] | None:
+        """The gradients written to in place. None if one is gone, or a weight updated `by_hand`."""
         if self.matches(now):
             return []
         if not now and among is None:
@@ -60,14 +65,16 @@ class Marks:
         for name, (gradient, version, weight) in self.by_name().items():
             if among is None or name in among:
                 mark = later.get(name)
-                if mark is None or (mark[0], mark[2]) != (gradient, weight):
+                if mark is None or mark[0] != gradient or (by_hand and mark[2] != weight):
                     return None
                 if mark[1] != version:
                     written.append(name)
         return written
 
-    def any_untouched(self, now: Marks) -> bool:
-        return bool(now) and not self.by_name().items().isdisjoint(now.by_name().items())
+    def only_some_changed(self, now: Marks) -> bool:
+        if not now or self.matches(now):
+            return False
+        return not self.by_name().items().isdisjoint(now.by_name().items())
 
     def were_added_to(self, now: Marks) -> bool:
         pairs = ((mark, now.by_name().get(name)) for name, mark in self.by_name().items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from itertools import chain, compress, repeat
+from itertools import compress, repeat
 from typing import Any
 
 from torch import nn
@@ -13,17 +13,9 @@ _WRAPPED_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_m
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-_keys, _values = operator.methodcaller("keys"), operator.methodcaller("values")
-
-
-def _stores(modules: list[nn.Module]) -> tuple[list[Any], list[Any]]:
-    """Private API: the public iterators take several times as long and hide tied names."""
-    return [each._parameters for each in modules], [each._modules for each in modules]
-
-
 def _members(module: nn.Module) -> tuple[Any, Any]:
-    (parameters,), (children,) = _stores([module])
-    return list(parameters.items()), list(children.items())
+    """Private API: the public iterators take several times as long and hide tied names."""
+    return module._parameters.items(), module._modules.items()
 
 
 def _wraps(module: nn.Module, child_name: str) -> bool:
@@ -58,33 +50,32 @@ class Tree:
             for name, parameter in parameters
             if parameter is not None
         ]
-        modules = [module for _, module, _ in paths]
-        self._modules = list(map(weakref.ref, modules))
-        self._outline = _outline(modules)[0]
+        self._modules = [weakref.ref(module) for _, module, _ in paths]
+        self._outline = self._look()[0]
 
     def parameters(self) -> list[nn.Parameter] | None:
         """One for each name, or None if the model's structure has changed."""
-        modules = [reference() for reference in self._modules]
-        if any(map(operator.is_, modules, repeat(None))):
-            return None
-        outline, parameters = _outline(modules)  # type: ignore[arg-type]
+        outline, parameters = self._look()
         return parameters if outline == self._outline else None
 
-
-def _outline(modules: list[nn.Module]) -> tuple[list[list[Any]], list[nn.Parameter]]:
-    """What the names depend on, and the parameters, with no Python code run for each."""
-    own, children = _stores(modules)
-    parameters = list(chain.from_iterable(map(_values, own)))
-    present = list(map(operator.is_not, parameters, repeat(None)))
-    sizes = list(map(len, own + children))
-    children = list(filter(len, children))
-    outline: list[list[Any]] = [
-        present,
-        sizes,
-        list(chain.from_iterable(map(_keys, own + children))),
-        list(map(id, chain.from_iterable(map(_values, children)))),
-    ]
-    return outline, list(compress(parameters, present))
+    def _look(self) -> tuple[list[Any], list[nn.Parameter]]:
+        """What the names depend on, and the parameters. Private API, as `_members`."""
+        keys: list[Any] = []
+        children: list[Any] = []
+        parameters: list[Any] = []
+        for reference in self._modules:
+            if (module := reference()) is None:
+                return [], []
+            own, inner = module._parameters, module._modules
+            if own:
+                keys += own.keys()
+                parameters += own.values()
+            if inner:
+                keys += inner.keys()
+                children += inner.values()
+            keys.append(None)
+        present = list(map(operator.is_not, parameters, repeat(None)))
+        return [keys, present, list(map(id, children))], list(compress(parameters, present))
 
 
 def is_layer(module: nn.Module) -> bool:

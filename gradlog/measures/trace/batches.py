@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import time
+from collections.abc import Iterator
 
 from gradlog.capture.model import Model, Role
 from gradlog.capture.reading import Names
-from gradlog.format.trace import TraceEncoder
+from gradlog.format.trace import TraceBatch, TraceEncoder
 from gradlog.measures.measure import Outlet
 from gradlog.measures.trace.observation import Observation
 from gradlog.measures.trace.rows import Row, RowMaker, batch_of
@@ -28,10 +29,11 @@ class Batches:
         self._updates: list[_Update] = []
         self._last: list[Observation] = []
         self._last_added = 0.0
-        self._has_timer = False
+        self._has_timer = self._has_unwatched = False
         # These are used on the writer's thread alone.
         self._rows, self._encoder, self._watch = RowMaker(), TraceEncoder(), TroubleWatch()
         self._merger: ShardMerger | None = None
+        self._unwatched: list[Row] = []
 
     def add(self, seen: Observation, names: Names) -> None:
         last = self._last[-1] if self._last else None
@@ -67,37 +69,49 @@ class Batches:
             self._set_timer()
 
     def _write(self, count: int, patience: float, final: bool = False) -> None:
+        """`patience` is how long to wait for other ranks, which only a flush does."""
         model = self._model
         if self._merger is None and count and (exchange := model.shard_exchange()):
             self._merger = ShardMerger(exchange, model.notices)
-        if count or self._merger is not None:
+        # The rules cost about as much for one row as for many, so a flush leaves them to the timer.
+        watches = final or not patience
+        if count or self._merger is not None or (watches and self._has_unwatched):
             updates, self._updates = self._updates[:count], self._updates[count:]
-            self._outlet.write(lambda role: self._encode(updates, role, patience, final))
-            if self._merger is not None and count and not final:
+            self._has_unwatched = not watches
+            self._outlet.write(lambda role: self._encode(updates, role, patience, final, watches))
+            if not final and (self._has_unwatched or (count and self._merger is not None)):
                 self._set_timer()
 
     def _encode(
-        self, updates: list[_Update], role: Role, patience: float, final: bool
+        self, updates: list[_Update], role: Role, patience: float, final: bool, watches: bool
     ) -> bytes | None:
         rows = [self._rows.row(*update) for update in updates]
         if self._merger is not None:
             rows = self._merger.merge(rows, patience, final)
-        groups = itertools.groupby(rows, lambda row: row.names)
-        return b"".join(self._encode_batch(list(own), role) for _, own in groups) or None
+        scalars = "gradlog" in self._model.options.families
+        events = [self._encoder.encode(batch, scalars) for batch in self._batches(rows, role)]
+        self._unwatched += rows
+        if watches:
+            rows, self._unwatched = self._unwatched, []
+            for batch in self._batches(rows, role):
+                self._warn_of(batch)
+        return b"".join(events) or None
 
-    def _encode_batch(self, rows: list[Row], role: Role) -> bytes:
-        model, name, names = self._model, self._outlet.name, rows[0].names
-        shards = model.shard_names
-        if role.replica:  # a lower rank writes the whole tensors
-            own = [column for column, each in enumerate(names) if each in shards]
-            if not own:
-                return b""
-            names = tuple(names[column] for column in own)
-            rows = [row._replace(norms=row.norms[:, own]) for row in rows]
-        labels = tuple(role.label(name, each, each in shards) for each in names)
-        batch = batch_of(rows, name, role.rank if shards or role.partial else None, labels)
-        events = self._encoder.encode(batch, scalars="gradlog" in model.options.families)
+    def _batches(self, rows: list[Row], role: Role) -> Iterator[TraceBatch]:
+        name, shards = self._outlet.name, self._model.shard_names
+        rank = role.rank if shards or role.partial else None
+        for names, group in itertools.groupby(rows, lambda row: row.names):
+            own = list(group)
+            if role.replica:  # a lower rank writes the whole tensors
+                columns = [column for column, each in enumerate(names) if each in shards]
+                names = tuple(names[column] for column in columns)
+                own = [row._replace(norms=row.norms[:, columns]) for row in own]
+            if name or shards or role.same_names:
+                names = tuple(role.label(name, each, each in shards) for each in names)
+            if names:
+                yield batch_of(own, name, rank, names)
+
+    def _warn_of(self, batch: TraceBatch) -> None:
         for kind, message in self._watch.feed(batch):
             report = f"For more, run: gradlog report {self._outlet.directory!r}"
-            model.notices.warn(f"{kind} {name}", f"{message.rstrip('.')}. {report}")
-        return events
+            self._model.notices.warn(f"{kind} {batch.model}", f"{message.rstrip('.')}. {report}")

@@ -130,12 +130,20 @@ class Arrivals:
     """Observations in order, each given back once its device has finished with it."""
 
     def __init__(self) -> None:
-        self._waiting: deque[Observation] = deque()
+        self._waiting: deque[tuple[int, Observation]] = deque()
+        self._updates = 0
+        self._last: tuple[int, int, bool] | None = None
 
-    def add(self, observation: Observation) -> None:
-        self._waiting.append(observation)
+    def add(self, seen: Observation) -> None:
+        # The optimizers that share an update count once.
+        key = seen.step, seen.part, seen.is_numbered
+        self._updates += key != self._last or not seen.keys
+        self._last = key
+        self._waiting.append((self._updates, seen))
 
     def take(self, wait: bool = False) -> Iterator[Observation]:
-        waiting = self._waiting
-        while waiting and (wait or len(waiting) > MOST_WAITING or waiting[0].done()):
-            yield waiting.popleft()
+        while self._waiting:
+            update, seen = self._waiting[0]
+            if not (wait or self._updates - update >= MOST_WAITING or seen.done()):
+                return
+            yield self._waiting.popleft()[1]

@@ -34,7 +34,7 @@ class OriginSearch:
         model = self._model
         seen.layers = self.layers.evidence() if model.checks_layers else None
         if not seen.done():
-            is_wanted = model.options.guard
+            is_wanted = model.checks_layers
         else:
             is_news = model.checks_layers or not self._bad_in_a_row
             is_wanted = is_news and self._written < MOST_WRITTEN and not seen.is_finite()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from gradlog.capture.reading import Names
 from gradlog.format.sketch import Floats
-from gradlog.format.trace import HAS_LOSS, MISSING, SKIPPED, UNNUMBERED, TraceBatch
+from gradlog.format.trace import HAS_LOSS, MISSING, SKIPPED, UNNUMBERED, TraceBatch, global_norms
 from gradlog.loop.events import Keys
 from gradlog.measures.trace.observation import Observation
 
@@ -95,9 +96,9 @@ class RowMaker:
 def batch_of(rows: Sequence[Row], model: str | None, rank: int | None, names: Names) -> TraceBatch:
     """The rows have the same columns, whose `names` are given as they are to be written."""
     norms = np.array([row.norms for row in rows])
-    kept = np.flatnonzero((norms[:, 0] != MISSING).any(axis=0))
+    kept = (norms[:, 0] != MISSING).any(axis=0)
     with np.errstate(all="ignore"):
-        before, after = np.hypot.reduce(np.maximum(norms, 0.0), axis=2, initial=0.0).T
+        before, after = global_norms(norms[:, 0]), global_norms(norms[:, 1])
         clip = np.where((before == 0) & (after == 0), 1.0, after / before)
     rates = np.full((len(rows), len(rows[-1].rates)), np.nan)
     for own, row in zip(rates, rows):
@@ -106,7 +107,7 @@ def batch_of(rows: Sequence[Row], model: str | None, rank: int | None, names: Na
     return TraceBatch(
         model=model,
         rank=rank,
-        names=tuple(names[column] for column in kept.tolist()),
+        names=tuple(itertools.compress(names, kept.tolist())),
         steps=keys[:, 0],
         parts=keys[:, 1],
         wall_times=wall_times,

@@ -180,6 +180,34 @@ def test_an_update_that_makes_nan_is_blamed_at_its_own_step(tmp_path, guard, not
     assert "probably" in finding.message and len(notices()) == 1
 
 
+def test_late_reads_do_not_blame_a_layer_for_a_bad_weight(tmp_path, monkeypatch, notices):
+    monkeypatch.setattr(Future, "done", lambda future: False)
+    net = Net()
+    with GradLogger(tmp_path, every=1000).attach(net):
+        train(net, None, updates=3)
+        net.block[0].weight.data[0, 0] = math.nan
+        train(net, None, updates=30)
+    (finding,) = [each for each in gradlog.read(tmp_path)["."].findings if each.kind == "nonfinite"]
+    assert (finding.step, finding.phase, finding.evidence["source_known"]) == (3, None, False)
+
+
+@pytest.mark.parametrize("harmless", ["dropped batch", "cleaned input"])
+def test_the_guard_passes_over_a_nan_that_did_no_harm(tmp_path, harmless, notices):
+    class Cleaning(Net):
+        def forward(self, x):
+            return super().forward(x.nan_to_num() if harmless == "cleaned input" else x)
+
+    net, missing = Cleaning(), torch.full((6, 4), math.nan)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    net.block[1].fault = "backward"
+    with GradLogger(tmp_path, guard=True).attach(net):
+        output = net(missing)
+        (output if harmless == "cleaned input" else net(torch.randn(6, 4))).sum().backward()
+        optimizer.step()
+    (finding,) = gradlog.read(tmp_path)["."].findings
+    assert (finding.name, finding.phase) == ("block.1", "backward")
+
+
 def test_a_nan_loss_with_finite_gradients_is_a_warning(tmp_path):
     net = Net()
     optimizer = torch.optim.SGD(net.parameters(), 0.01)

@@ -295,6 +295,53 @@ def test_updates_that_share_the_users_step_each_get_a_row(tmp_path):
     assert gradlog.read(tmp_path)["."].trace.steps.tolist() == [2048] * 3 + [4096] * 3
 
 
+def test_a_scale_is_taken_out_when_the_loop_unscales_and_steps_by_itself(tmp_path):
+    net, truth, scaler = mlp(), Truth(), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer = sgd(net)
+    with GradLogger(tmp_path, every=1000).attach(net):
+        for _ in range(4):
+            optimizer.zero_grad()
+            scaler.scale(loss := loss_of(net)).backward()
+            scaler.unscale_(optimizer)
+            truth.add(norms_of(net), norms_of(net), loss.item())
+            optimizer.step()
+            scaler.update()
+    assert (truth.assert_traced(tmp_path).loss_scale == 1024).all()
+
+
+def test_the_loss_covers_the_passes_that_made_the_gradient(tmp_path):
+    net, truth = mlp(), Truth()
+    optimizer = sgd(net)
+    with GradLogger(tmp_path, every=1000).attach(net):
+        for _ in range(4):
+            (100 * loss_of(net)).backward()
+            for each in net.parameters():
+                each.grad.data.zero_()
+            total = 0.0
+            for _ in range(2):
+                with torch.no_grad():
+                    net[0].weight.clamp_(-0.4, 0.4)
+                (loss := loss_of(net)).backward()
+                total += loss.item()
+            truth.add(norms_of(net), norms_of(net), total)
+            optimizer.step()
+    truth.assert_traced(tmp_path)
+
+
+def test_gradients_made_in_inference_mode_are_logged(tmp_path, notices):
+    net = mlp()
+    optimizer = sgd(net)
+    with GradLogger(tmp_path).attach(net):
+        for _ in range(3):
+            loss_of(net).backward()
+            with torch.inference_mode():
+                for each in net.parameters():
+                    each.grad = torch.ones_like(each)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (steps(tmp_path), notices()) == ([0, 1, 2], [])
+
+
 def test_assigned_gradients_have_no_loss(tmp_path):
     net = mlp()
     with GradLogger(tmp_path).attach(net):
