@@ -17,7 +17,8 @@ from gradlog.capture.reading import Number
 from gradlog.loop.events import Scalar
 
 # An optimizer keeps its parameters in a list, in a group, in a list, in its own dictionary.
-_DEPTH, _MOST_HOLDERS = 6, 16
+# Its bound `step` may in turn be kept in another object's dictionary.
+_DEPTH, _MOST_HOLDERS = 8, 16
 _LINKS = (list, tuple, dict, types.MethodType)
 # Gradients whose norms differ by less are taken for the same, rounded to another type.
 _SAME_NORM = 0.01

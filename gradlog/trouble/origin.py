@@ -130,6 +130,8 @@ def _seen(facts: Facts, inferred: Origin) -> Origin:
         if inferred.is_placed:
             explanation += " No later tensor has it, so it probably began in or after this layer."
         return Origin(name, explanation, BACKWARD, inferred.is_placed)
+    # A layer is named by its first tensor, whether the operation was in it or after it.
+    name = next((each for each in facts.gradients if layer_of(each) == layer_of(name)), name)
     place = f"in {shown}" if layer is not None else "outside the model's layers"
     explanation = f"In the backward pass, {facts.operation} {place} made it from finite gradients."
     return Origin(name, explanation, BACKWARD, bool(layer) or inferred.is_placed, is_seen=True)

@@ -10,6 +10,7 @@ import torch
 
 from gradlog.attachment.attachment import Attachment
 from gradlog.capture.model import Selection
+from gradlog.capture.reading import split_skips
 from gradlog.frameworks.pytorch.marks import Marks
 from gradlog.frameworks.pytorch.model import TorchModel
 from gradlog.frameworks.pytorch.passes import Start
@@ -42,7 +43,7 @@ class BackwardEvents:
             now = model.plan.name_of
             in_place = frozenset(name for key, name in last_plan.name_of.items() if key in now)
         if model.marks and self._were_cleared(selection, in_place):
-            self._clear()
+            self._clear(are_intact=self._are_intact(selection))
 
     def leave(self, start: Start | None) -> bool:
         """`start` is None if the pass raised. True if it has added to the gradients."""
@@ -63,8 +64,17 @@ class BackwardEvents:
         attachment.handle(events.BackwardEnded(lambda: selection, *start))
         return True
 
-    def _clear(self) -> None:
-        is_partial = self._model.marks.only_some_changed(self._before)
+    def _are_intact(self, selection: Selection) -> bool:
+        """Until the kind of loop is known, an edit of a weight also ends a cycle."""
+        model, gradients = self._model, split_skips(selection.gradients)[1]
+        if model.is_sharded or not (self._attachment.is_exploring and model.on_host(gradients)):
+            return False
+        is_unchanged = model.marks.unchanged(self._before) == len(model.marks)
+        return is_unchanged and not _are_zero(gradients, True)
+
+    def _clear(self, are_intact: bool = False) -> None:
+        marks = self._model.marks
+        is_partial = are_intact or 0 < marks.unchanged(self._before) < len(marks)
         self._model.marks = Marks()
         self._attachment.handle(events.GradientsCleared(is_partial))
 

@@ -71,10 +71,10 @@ class Marks:
                     written.append(name)
         return written
 
-    def only_some_changed(self, now: Marks) -> bool:
-        if not now or self.matches(now):
-            return False
-        return not self.by_name().items().isdisjoint(now.by_name().items())
+    def unchanged(self, now: Marks) -> int:
+        """How many gradients show no change, whatever has happened to their weights."""
+        then = set(zip(self.ids, self._expected_versions()))
+        return len(then.intersection(zip(now.ids, now._versions)))
 
     def were_added_to(self, now: Marks) -> bool:
         pairs = ((mark, now.by_name().get(name)) for name, mark in self.by_name().items())
