@@ -66,7 +66,7 @@ class BackwardEvents:
 
     def _are_intact(self, selection: Selection) -> bool:
         """Until the kind of loop is known, an edit of a weight also ends a cycle."""
-        model, gradients = self._model, split_skips(selection.gradients)[1]
+        model, gradients = self._model, list(split_skips(selection.gradients)[1])
         if model.is_sharded or not (self._attachment.is_exploring and model.on_host(gradients)):
             return False
         is_unchanged = model.marks.unchanged(self._before) == len(model.marks)
