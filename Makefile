@@ -11,6 +11,7 @@ PIP := -m pip install --quiet
 demo: .venv/torch/demo
 	$(TORCH)/python examples/digits.py --logdir runs/demo
 	$(TORCH)/gradlog report runs/demo --brief
+	$(TORCH)/gradlog compare runs/demo
 
 demo-gluon: .venv/mxnet/test
 	$(MXNET)/python examples/digits_gluon.py --logdir runs/gluon
@@ -34,7 +35,7 @@ lint: .venv/torch/test
 	$(TORCH)/mypy
 
 test-torch: .venv/torch/test .venv/mxnet/test .venv/deepspeed/test .venv/nvidia/test
-	command -v chromium >/dev/null || $(TORCH)/python tests/support/install_chromium.py
+	$(TORCH)/python tests/support/install_browsers.py
 	$(TORCH)/pytest tests
 
 test-mxnet: .venv/mxnet/test .venv/nvidia/test

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from gradlog import __version__, doctor
-from gradlog.analysis.findings import SEVERITIES, in_order
-from gradlog.analysis.reader import Log, read
-from gradlog.analysis.report import show
-from gradlog.analysis.summary import summarize
+from gradlog.analysis.findings import SEVERITIES, Finding, in_order
+from gradlog.analysis.reader import Log, Run, read
+from gradlog.analysis.report import compare, show
+from gradlog.analysis.summary import comparison, summarize
 from gradlog.dashboard.page import write_page
+from gradlog.format.locations import shown
+from gradlog.notices import listed
 from gradlog.trouble.wording import printable
 
 FOUND_TROUBLE, COULD_NOT_REPORT = 1, 2
@@ -39,65 +43,141 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gradlog", description="Reads gradient logs.")
     parser.add_argument("--version", action="version", version=f"gradlog {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    about = "say which layers are in trouble, and show every tensor"
-    report = commands.add_parser("report", help=about, description=f"{about.capitalize()}.")
-    report.add_argument("logdir", metavar="LOGDIR", help="a log directory, URL or event file")
+    report = _add_reader(commands, "report", "say which layers are in trouble, and what to try")
     output = report.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="print the report as JSON")
+    output.add_argument("--json", action="store_true", help="print the whole report as JSON")
     output.add_argument("--brief", action="store_true", help="print the findings without tables")
-    report.add_argument("--html", metavar="FILE", help="also write the dashboard as one page")
     report.add_argument(
-        "--fail-on",
-        choices=SEVERITIES,
-        help=f"exit with status {FOUND_TROUBLE} if a finding is at least this severe",
+        "--all", action="store_true", help="show every run and tensor, however many there are"
     )
+    report.add_argument(
+        "--attempt",
+        metavar="N",
+        type=int,
+        help="report on attempt N, counted from 1, of the runs that were restarted",
+    )
+    compare = _add_reader(commands, "compare", "show one row for each run, the worst first")
+    compare.add_argument("--json", action="store_true", help="print the rows as JSON")
+    compare.set_defaults(attempt=None)
     commands.add_parser("doctor", help="check the installation")
     return parser
 
 
+def _add_reader(
+    commands: argparse._SubParsersAction[argparse.ArgumentParser], name: str, about: str
+) -> argparse.ArgumentParser:
+    """Adds a command that reads logs, with the options that those share."""
+    command = commands.add_parser(name, help=about, description=f"{about.capitalize()}.")
+    command.add_argument(
+        "logdirs", metavar="LOGDIR", nargs="+", help="a log directory, URL or event file"
+    )
+    command.add_argument(
+        "--histograms",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="take the add_histogram tags that match, such as 'grads/*', as gradients; repeatable",
+    )
+    command.add_argument(
+        "--join", action="store_true", help="read the folders of a resumed trainer as one run"
+    )
+    command.add_argument("--html", metavar="FILE", help="also write the dashboard as one page")
+    command.add_argument(
+        "--fail-on",
+        choices=SEVERITIES,
+        help=f"exit with status {FOUND_TROUBLE} if a finding is at least this severe",
+    )
+    return command
+
+
 def _report(options: argparse.Namespace) -> int:
-    log = _read_with_progress(options.logdir)
+    with _progress_bar() as progress:
+        log = read(options.logdirs, progress, histograms=options.histograms, join=options.join)
     if not log.runs:
-        return _give_up(_why_empty(log))
+        return _give_up(_why_empty(log, options))
+    if log.histogram_globs:
+        _say(f"runs with only plain histograms were left out. {_histograms_hint(log, options)}")
+    if log.resumed:
+        joined = _command_line(options, join=True)
+        _say(f"{listed(log.resumed)} resumed from another folder. To read them as one: {joined}")
+    if options.attempt is not None:
+        if not (chosen := _attempts_numbered(log, options.attempt)):
+            most = max(len(run.attempts) for run in log.runs.values())
+            why = f"they go from 1 to {most}" if most > 1 else "no run was restarted"
+            return _give_up(f"cannot show attempt {options.attempt}: {why}")
+        log.runs = chosen
     findings = in_order(finding for run in log.runs.values() for finding in run.findings)
     if options.html:
         write_page(log, options.html)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    console = Console(markup=False, emoji=False, highlight=False)
-    if options.json:
-        console.out(json.dumps(summarize(log, findings), indent=2, allow_nan=False))
-    else:
-        show(console, log, findings, tables=not options.brief)
+    _print(log, findings, options)
     failed = options.fail_on and any(finding.reaches(options.fail_on) for finding in findings)
     return FOUND_TROUBLE if failed else 0
 
 
-def _read_with_progress(logdir: str) -> Log:
+def _attempts_numbered(log: Log, number: int) -> dict[str, Run]:
+    restarted = (run.attempts for run in log.runs.values() if len(run.attempts) > 1)
+    return {one.name: one for own in restarted for one in own if one.attempt.number == number}
+
+
+def _print(log: Log, findings: list[Finding], options: argparse.Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    console = Console(markup=False, emoji=False, highlight=False)
+    command = _command_line(options, command="report")
+    if options.json:
+        data = summarize if options.command == "report" else comparison
+        console.out(json.dumps(data(log, findings), indent=2, allow_nan=False))
+    elif options.command == "report":
+        show(console, log, findings, command, tables=not options.brief, whole=options.all)
+    else:
+        compare(console, log, command)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     console = Console(stderr=True)
     if not console.is_terminal:
-        return read(logdir)
+        yield None
+        return
     columns = "Reading", BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("", visible=False)
-
-        def advance(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total, visible=total >= LONG_LOG_BYTES)
-
-        return read(logdir, advance)
+        yield lambda done, total: bar.update(
+            task, completed=done, total=total, visible=total >= LONG_LOG_BYTES
+        )
 
 
-def _why_empty(log: Log) -> str:
+def _command_line(options: argparse.Namespace, **changes: object) -> str:
+    """A command that reads the same log, ready to paste. A password in a URL stays hidden."""
+    wanted = argparse.Namespace(**vars(options) | changes)
+    flags = [word for glob in wanted.histograms for word in ("--histograms", glob)]
+    flags += ["--join"] if wanted.join else []
+    return shlex.join(["gradlog", wanted.command, *map(shown, wanted.logdirs), *flags])
+
+
+def _histograms_hint(log: Log, options: argparse.Namespace) -> str:
+    globs = (options.histograms if log.runs else []) + log.histogram_globs
+    return f"To read them as gradients: {_command_line(options, histograms=globs)}"
+
+
+def _why_empty(log: Log, options: argparse.Namespace) -> str:
+    where, globs = repr(str(log.logdir)), " or ".join(map(repr, options.histograms))
+    lacks = f"no gradlog records and no tag like {globs}" if globs else "no gradlog records"
+    if log.histogram_globs:
+        return f"{where} has {lacks}, only plain histograms. {_histograms_hint(log, options)}"
     if log.problems:
         return f"no record could be read: {log.problems[0]}"
     if log.files:
         return (
-            f"{str(log.logdir)!r} has event files but no gradlog records; "
-            "write some with GradLogger(writer).attach(net)"
+            f"{where} has event files but {lacks}; write some with GradLogger(writer).attach(net)"
         )
-    return f"{str(log.logdir)!r} has no event files; name the directory that the writer was given"
+    return f"{where} has no event files; name the directory that the writer was given"
 
 
 def _give_up(reason: str) -> int:
-    print(f"gradlog: {printable(reason)}", file=sys.stderr)
+    _say(reason)
     return COULD_NOT_REPORT
+
+
+def _say(message: str) -> None:
+    print(f"gradlog: {printable(message)}", file=sys.stderr)

@@ -173,8 +173,9 @@ class GradLogger:
             resumed = self._counts.get(attachment.name or "", {}).get("step", 0)
             after_last = self._last_manual_step.get(attachment.name, -1) + 1
             step = max(attachment.step_in_progress(), resumed, after_last)
+        is_first = attachment.name not in self._last_manual_step
         self._last_manual_step[attachment.name] = step
-        attachment.log_now(step)
+        attachment.log_now(step, is_first)
 
     def _can_write(self) -> bool:
         if self._closed:

@@ -121,7 +121,8 @@ class Hooks(Generic[Listener]):
             if self.listeners:
                 for hook in hooks:
                     hook.install()
-            elif all(hook.can_remove() for hook in hooks):
+            # A signal handler may have removed the last listener during that loop.
+            if not self.listeners and all(hook.can_remove() for hook in hooks):
                 for hook in hooks:
                     hook.remove()
                 self._hooks = {}

@@ -15,6 +15,7 @@ from gradlog.attachment.attachment import Attachment
 from gradlog.attachment.output import Output
 from gradlog.capture.model import Model
 from gradlog.frameworks.watcher import Watcher
+from gradlog.leftovers import is_left_over
 
 
 class _Attached(NamedTuple):
@@ -45,10 +46,7 @@ def claim(
 ) -> tuple[str | None, dict[str, int] | None]:
     """Frees `name` or finds another. Also returns the counts, if the model had the name."""
     net, directory = model.get(), output.background.sink.directory
-    for each in list(_attached.values()):
-        other = each.watcher.model.get()
-        if other is None or (other is net and each.output.background.sink.is_closed()):
-            _remove(each)
+    _remove_finished(net)
     earlier = _attached.get((directory, name))
     if earlier is None:
         return name, None
@@ -56,11 +54,10 @@ def claim(
         counts = _remove(earlier).counts()
         return name, None if model.options.start_step else counts
     gc.collect()  # a rerun notebook cell leaves its last model behind in a cycle
-    if earlier.watcher.model.get() is None:
+    if earlier.watcher.model.get() is None or earlier.output.background.sink.is_closed():
         _remove(earlier)
         return name, None
-    has_same_names = earlier.watcher.model.named_parameters()[0] == model.named_parameters()[0]
-    if earlier.output is not output and has_same_names:
+    if earlier.output is not output and _is_rerun(model, earlier.watcher):
         _remove(earlier)
         model.notices.warn(
             "replaced",
@@ -76,6 +73,20 @@ def claim(
         f"logged as {free!r}. To choose, pass name= to attach.",
     )
     return free, None
+
+
+def _is_rerun(model: Model, earlier: Watcher[Any]) -> bool:
+    if earlier.model.named_parameters()[0] == model.named_parameters()[0]:
+        return True
+    return earlier.attachment.tracker.steps_begun > 0 and is_left_over(earlier.model.get())
+
+
+def _remove_finished(net: object) -> None:
+    """A function of its own, since a local of `claim` would keep a model from being collected."""
+    for each in list(_attached.values()):
+        other = each.watcher.model.get()
+        if other is None or (other is net and each.output.background.sink.is_closed()):
+            _remove(each)
 
 
 def _remove(attached: _Attached) -> Attachment:

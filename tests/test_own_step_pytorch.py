@@ -19,7 +19,7 @@ from tests.support.models import (
 LOOPS = ["plain", "moves_after_backward", "when_backward", "no_optimizer"]
 
 
-def check(logdir, values, expected, loop="plain", every=10, **options):
+def train_and_check_records(logdir, values, expected, loop="plain", every=10, **options):
     """Makes one update at each value. `expected` lists the updates that get a record."""
     net, truths, now = mlp(seed=7), [], values[0]
     optimizer = None if loop == "no_optimizer" else sgd(net)
@@ -58,23 +58,28 @@ def check(logdir, values, expected, loop="plain", every=10, **options):
     ],
 )
 def test_a_record_is_due_on_passing_a_multiple(tmp_path, values, expected, loop, notices):
-    check(tmp_path, values, expected, loop)
+    train_and_check_records(tmp_path, values, expected, loop)
     assert notices() == []
 
 
 def test_the_automatic_schedule_follows_a_step_that_counts_samples(tmp_path):
-    check(tmp_path, [0, 3, 12, 15, 999, 1024, 1056, 1120], [0, 1, 2, 4, 5, 7], every="auto")
+    train_and_check_records(
+        tmp_path, [0, 3, 12, 15, 999, 1024, 1056, 1120], [0, 1, 2, 4, 5, 7], every="auto"
+    )
 
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_jump_does_not_cost_a_record_its_activations(tmp_path, loop):
-    records = check(tmp_path, [0, 7, 14, 21, 28, 35], [0, 2, 3, 5], loop, activations=True)
+    records = train_and_check_records(
+        tmp_path, [0, 7, 14, 21, 28, 35], [0, 2, 3, 5], loop, activations=True
+    )
     assert all(set(one.histograms) == set(records[0].histograms) for one in records)
     assert len(records[0].histograms) > len(records[0].names())
 
 
 @pytest.mark.parametrize("loop", ["when_backward", "plain"])
-def test_a_step_that_first_moves_late_in_mid_run_still_logs_before_clipping(tmp_path, loop):
+def test_only_the_first_late_move_of_the_step_is_logged_after_clipping(tmp_path, loop):
+    """Nothing foretells that move, so its record has the update's gradient and says so."""
     net, now, truths = mlp(), 0, {}
     optimizer, when = sgd(net), "backward" if loop == "when_backward" else "update"
     with GradLogger(tmp_path, every=10, when=when, step=lambda: now).attach(net):
@@ -89,6 +94,7 @@ def test_a_step_that_first_moves_late_in_mid_run_still_logs_before_clipping(tmp_
             truths[value] = {"backward": raw, "update": implied_gradients(before, weights_of(net))}
     records = logged(tmp_path)
     assert [one.step for one in records] == [0, 10, 20]
+    assert [one.notes["when"] for one in records] == [when, "update", when]
     for one in records:
         assert_gradients(one, truths[one.step][one.notes["when"]])
 
@@ -98,18 +104,18 @@ def test_a_step_that_first_moves_late_in_mid_run_still_logs_before_clipping(tmp_
     [float, np.int32, np.uint8, np.float32, np.array, torch.tensor, lambda n: torch.tensor([n])],
 )
 def test_any_whole_number_serves_as_a_step(tmp_path, kind, notices):
-    check(tmp_path, [kind(each) for each in (0, 6, 12, 18, 24)], [0, 2, 4])
+    train_and_check_records(tmp_path, [kind(each) for each in (0, 6, 12, 18, 24)], [0, 2, 4])
     assert notices() == []
 
 
 @pytest.mark.parametrize("kind", [float, np.float32, torch.tensor])
 def test_a_fraction_is_rounded_with_one_warning(tmp_path, kind, notices):
-    check(tmp_path, [kind(each / 2) for each in range(6)], [0, 2, 4], every=1)
+    train_and_check_records(tmp_path, [kind(each / 2) for each in range(6)], [0, 2, 4], every=1)
     (warning,) = notices()
     assert "not an integer" in warning
 
 
 @pytest.mark.parametrize("bad", [None, float("nan"), float("inf"), "soon", torch.ones(2)], ids=str)
 def test_a_step_that_is_no_number_costs_that_update_and_warns_once(tmp_path, bad, notices):
-    check(tmp_path, [0, 1, bad, bad, 4], [0, 1, 4], every=1)
+    train_and_check_records(tmp_path, [0, 1, bad, bad, 4], [0, 1, 4], every=1)
     assert len(notices()) == 1

@@ -9,7 +9,7 @@ import os
 import struct
 import tempfile
 import weakref
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ KEPT_BYTES = 32 << 20
 BLOCK_CELLS = 1 << 18
 _IN_MEMORY = -1
 
-# Where a row's norms and rates are. `stream` numbers the pairs of a key and a row's size in bytes.
+# Where a row's norms and rates are. `stream` is the number of its `_Stream`.
 _PLACE = np.dtype(
     [(name, "<i4") for name in ("stream", "file", "groups")]
     + [(name, "<i8") for name in ("norms_at", "rates_at")]
@@ -39,6 +39,12 @@ _PLACE = np.dtype(
 # The place of a batch's first row, then its number of rows.
 _BATCH = np.dtype([("place", _PLACE), ("rows", "<i8")])
 _PACKED_BATCH = struct.Struct("<3i3q")
+
+
+class _Stream(NamedTuple):
+    key: bytes
+    width: int  # of a row's norms, in bytes
+    process: int
 
 
 class _Copies:
@@ -68,17 +74,17 @@ class Batches:
         self._kept = bytearray()
         self._files: dict[EventFile | _Copies, int] = {}
         self._copies: _Copies | None = None
-        self._streams: dict[tuple[bytes, int], int] = {}
+        self._streams: dict[_Stream, int] = {}
         self._sources: dict[bytes, Source] = {}
         self._totals: Floats = np.empty(0)
         self._summed: NDArray[np.bool_] = np.empty(0, bool)
 
-    def add(self, batch: UnpackedBatch, file: EventFile, event: bytes) -> None:
+    def add(self, batch: UnpackedBatch, file: EventFile, event: bytes, process: int) -> None:
         """`event` holds the batch, and is the last that `file` gave."""
         if batch.source is not None:
             self._sources[batch.key] = batch.source
         width = len(batch.packed_norms) // len(batch.rows)
-        stream = self._streams.setdefault((batch.key, width), len(self._streams))
+        stream = self._streams.setdefault(_Stream(batch.key, width, process), len(self._streams))
         if len(self._kept) + len(batch.packed_norms) <= KEPT_BYTES:
             holder, offset = _IN_MEMORY, len(self._kept)
             self._kept += batch.packed_norms
@@ -103,7 +109,7 @@ class Batches:
         counts = batches["rows"]
         places = batches["place"].repeat(counts)
         within = np.arange(len(places)) - (counts.cumsum() - counts).repeat(counts)
-        widths = np.array([width for _, width in self._streams])
+        widths = np.array([each.width for each in self._streams])
         places["norms_at"] += within * widths[places["stream"]]
         places["rates_at"] += within * places["groups"]
         self._places = np.concatenate([self._places, places])
@@ -121,8 +127,13 @@ class Batches:
     @property
     def sources(self) -> list[Source | None]:
         """None where no batch has given the names, or where they do not fit the norms."""
-        found = ((self._sources.get(key), width) for key, width in self._streams)
+        found = ((self._sources.get(key), width) for key, width, _ in self._streams)
         return [one if one and len(one.names) * NORM_BYTES == size else None for one, size in found]
+
+    @property
+    def processes(self) -> list[int]:
+        """For each of `sources`, the process that wrote it."""
+        return [each.process for each in self._streams]
 
     def rates(self, rows: Ints) -> Floats:
         """Rows by parameter groups, NaN where a row has fewer groups than another."""
@@ -134,7 +145,7 @@ class Batches:
 
     def norms(self, rows: Ints) -> Floats:
         """The norms of some rows of one stream, as they were written."""
-        width = list(self._streams)[self.streams[rows[0]]][1]
+        width = list(self._streams)[self.streams[rows[0]]].width
         holders, starts = self._places["file"][rows], self._places["norms_at"][rows]
         apart = (np.diff(starts) != width) | (np.diff(holders) != 0)
         firsts = np.append(0, np.flatnonzero(apart) + 1)
@@ -156,7 +167,7 @@ class Batches:
     def totals(self, rows: Ints) -> Floats:
         """Each row's global norm, or -1 if no tensor has a gradient. Each is worked out once."""
         new = rows[~self._summed[rows]]
-        for (_, width), stream in self._streams.items():
+        for (_, width, _), stream in self._streams.items():
             own = new[self.streams[new] == stream]
             size = BLOCK_CELLS // (width // NORM_BYTES + 1) + 1
             for block in (own[start : start + size] for start in range(0, len(own), size)):

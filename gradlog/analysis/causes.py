@@ -9,7 +9,10 @@ import numpy as np
 
 from gradlog.analysis.rules.finding import WARNING, Finding
 from gradlog.analysis.rules.history import History
+from gradlog.analysis.rules.nonfinite import finite_steps
+from gradlog.trouble.scan import LEAD
 
+ByRule = dict[str, list[Finding]]
 Test = Callable[[Finding, Finding, History], bool]
 
 # A mistake in the loop is dated from a check, which may come a little after its first effect.
@@ -19,6 +22,18 @@ _FAINT = "no_gradient", "dead", "vanishing", "underflow"
 
 def _always(cause: Finding, effect: Finding, history: History) -> bool:
     return True
+
+
+def _is_serious(cause: Finding, effect: Finding, history: History) -> bool:
+    return cause.reaches(WARNING)
+
+
+def _raised_the_loss(fault: Finding, rise: Finding, history: History) -> bool:
+    """Whether layers stopped working at about the time that the loss rose."""
+    steps = history.steps[finite_steps(history)]
+    # A fault is dated by a record, and one that began with the rise shows in the next of them.
+    latest = min(steps[steps > rise.step].tolist(), default=rise.step)
+    return fault.reaches(WARNING) and rise.step - LEAD <= fault.step <= latest
 
 
 def _comes_later(cause: Finding, effect: Finding, history: History) -> bool:
@@ -57,6 +72,23 @@ def _kept_at_zero(stall: Finding, effect: Finding, history: History) -> bool:
     return bool(stall.evidence["rate_is_cause"]) and is_within and effect.step >= stall.step
 
 
+_FAINT_RULES = "being_lost", "along_depth", "dead", "only_noise"
+_BLOW_UP_RULES = "nonfinite", "huge", "rise_in_records", "traced", "loss_alone"
+# By rule, those that explain the same thing better, and when they do. Better rules go first here.
+_BETTER_RULES: dict[str, dict[str, Test]] = {
+    "only_noise": dict.fromkeys(["being_lost", "along_depth"], _always),
+    "over_time": dict.fromkeys(_FAINT_RULES, _is_serious),
+    "would_be_lost": dict.fromkeys([*_FAINT_RULES, "over_time"], _always),
+    "traced": {"huge": _always},
+    "loss_alone": {
+        "huge": _always,
+        **dict.fromkeys(
+            ["no_gradient", *_FAINT_RULES, "over_time", "would_be_lost"], _raised_the_loss
+        ),
+    },
+    "large_updates": dict.fromkeys(_BLOW_UP_RULES, _is_serious),
+}
+
 # By the kind of a cause, the kinds that may follow from it and when they do. Causes go first here.
 _EFFECTS: dict[str, dict[str, Test]] = {
     "cleared_early": dict.fromkeys([*_FAINT, "stalled", "clipping", "starved"], _left_zeros),
@@ -72,7 +104,23 @@ _EFFECTS: dict[str, dict[str, Test]] = {
 }
 
 
-def causes(findings: list[Finding], history: History) -> list[Finding]:
+def causes(found: ByRule, history: History) -> list[Finding]:
+    return _without_effects(_of_best_rules(found, history), history)
+
+
+def _of_best_rules(found: ByRule, history: History) -> list[Finding]:
+    kept = dict(found)
+    for rule, tests in _BETTER_RULES.items():
+        better = [(each, test) for other, test in tests.items() for each in kept.get(other, ())]
+        kept[rule] = [
+            own
+            for own in kept.get(rule, ())
+            if not any(test(each, own, history) for each, test in better)
+        ]
+    return [each for findings in kept.values() for each in findings]
+
+
+def _without_effects(findings: list[Finding], history: History) -> list[Finding]:
     kept = findings[:]
     for cause in (each for kind in _EFFECTS for each in findings if each.kind == kind):
         # Gradients may be cleared on purpose for a while. It is a fault once it has an effect.

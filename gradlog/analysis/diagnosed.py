@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from gradlog.analysis.findings import Finding, find
+from gradlog.analysis.rules.traced import Scans
 from gradlog.analysis.run import RunData
 
 
 class DiagnosedRun(RunData):
     """Runs the rules at most once for each revision."""
 
-    _findings: list[Finding] | None = None
+    _findings: list[Finding] | None
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._scans: Scans = {}
 
     @property
     def findings(self) -> list[Finding]:
         """What is wrong with the run, the most severe first."""
         if self._findings is None:
-            self._findings = find(self)
+            self._findings = find(self, self._scans)
         return list(self._findings)
 
     def _changed(self) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -13,6 +15,8 @@ from gradlog.analysis.events import EventFile
 class Listed(NamedTuple):
     run: str
     size: int
+    # Set if a link leads to this directory, and it is also listed as that run.
+    same_as: str | None = None
 
 
 class Directory(Protocol):
@@ -43,10 +47,18 @@ class LocalDirectory:
         self.problems = []
         if self.location.is_file():
             return {self.location: Listed(".", self.location.stat().st_size)}
-        return {
-            path: Listed(path.parent.relative_to(self.location).as_posix(), size)
-            for path, size in self._walk()
-        }
+        listing: dict[Path | str, Listed] = {}
+        runs: dict[str, str] = {}
+        for run, real, files in self._walk():
+            first = runs.setdefault(real, run)
+            for file in files:
+                try:
+                    size = file.stat().st_size
+                except OSError as error:
+                    self._not_listed(error)
+                    continue
+                listing[Path(file.path)] = Listed(run, size, None if first == run else first)
+        return listing
 
     def check(self) -> None:
         if not self.location.exists():
@@ -58,23 +70,46 @@ class LocalDirectory:
     def in_turn(self, files: Sequence[EventFile]) -> Iterator[EventFile]:
         return iter(files)
 
-    def _walk(self) -> Iterator[tuple[Path, int]]:
-        """Each event file and its size. Links are followed, but to no directory twice."""
-        seen = {os.path.realpath(self.location)}
-        for directory, folders, names in os.walk(self.location, True, self._not_listed, True):
-            targets = {name: os.path.realpath(Path(directory, name)) for name in sorted(folders)}
-            folders.clear()
-            # A link such as `latest` must not take the name of the run it points to.
-            for name in sorted(targets, key=lambda name: Path(directory, name).is_symlink()):
-                if targets[name] not in seen:
-                    seen.add(targets[name])
-                    folders.append(name)
-            for path in (Path(directory, name) for name in sorted(names) if "tfevents" in name):
-                try:
-                    if path.is_file():
-                        yield path, path.stat().st_size
-                except OSError as error:
-                    self._not_listed(error)
+    def _walk(self) -> Iterator[tuple[str, str, list[os.DirEntry[str]]]]:
+        """Each directory's name as a run, its real path, and its event files.
+
+        Links come last, so that a run is met under its own name first. Each is followed once.
+        """
+        # Each place has its run's name, and the real paths of the directories from the top to it.
+        places = deque([(".", [os.path.realpath(self.location)])])
+        followed: set[str] = set()
+        while places:
+            run, reals = places.popleft()
+            files, folders = self._entries(self.location / run)
+            yield run, reals[-1], files
+            plain = []
+            for folder in folders:
+                name = folder.name if run == "." else f"{run}/{folder.name}"
+                real = os.path.join(reals[-1], folder.name)
+                if not folder.is_symlink():
+                    plain.append((name, [*reals, real]))
+                elif real not in followed and (target := os.path.realpath(real)) not in reals:
+                    followed.add(real)
+                    places.append((name, [*reals, target]))
+            places.extendleft(reversed(plain))
+
+    def _entries(self, path: Path) -> tuple[list[os.DirEntry[str]], list[os.DirEntry[str]]]:
+        """A directory's event files and its folders, each by name."""
+        files, folders = [], []
+        try:
+            with os.scandir(path) as found:
+                entries = sorted(found, key=lambda entry: entry.name)
+        except OSError as error:
+            self._not_listed(error)
+            entries = []
+        for entry in entries:
+            # A link that cannot be resolved, such as one to itself, is neither.
+            with contextlib.suppress(OSError):
+                if entry.is_dir():
+                    folders.append(entry)
+                elif "tfevents" in entry.name and entry.is_file():
+                    files.append(entry)
+        return files, folders
 
     def _not_listed(self, error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from gradlog.format.framing import FOOTER_BYTES, HEADER_BYTES, BadFrame, read_frame
+from gradlog.format.framing import FOOTER_BYTES, HEADER_BYTES, BadFrame, checksum, read_frame
 from gradlog.format.wire import TAG_REACH, TAG_START
 
 _SEARCH_BYTES = 1 << 20
@@ -57,23 +57,37 @@ class EventFile:
             yield from self.events_in(file, os.fstat(file.fileno()).st_size)
 
     def events_in(self, file: BinaryIO, size: int) -> Iterator[bytes]:
+        # Most events are scalars of a few lengths, so a header is checked only the first time.
+        lengths: dict[bytes, int] = {}
+        file.seek(self.offset)
         while self.offset < size:
-            try:
-                event = read_frame(file, self.offset, size)
-            except BadFrame as fault:
-                # A write that failed on a full disk leaves part of an event with whole ones after.
-                resumed = _next_own_frame(file, self.offset + 1, size)
-                if resumed is None:
-                    self.tail = f"{fault} at byte {self.offset:,}; what comes before it was read"
+            header = file.read(HEADER_BYTES)
+            event, footer = file.read(lengths.get(header, 0)), file.read(FOOTER_BYTES)
+            if not event or checksum(event) != footer:
+                if (checked := self._next_checked(file, size)) is None:
                     return
-                lost = f"{fault} at byte {self.offset:,}; reading went on at byte {resumed:,}"
-                self.problems[lost] = None
-                self.offset = resumed
-                event = read_frame(file, resumed, size)
+                file.seek(self.offset)
+                event, lengths[file.read(HEADER_BYTES)] = checked, len(checked)
+                file.seek(self.offset + HEADER_BYTES + len(event))
+                footer = file.read(FOOTER_BYTES)
             self.offset += HEADER_BYTES + len(event) + FOOTER_BYTES
-            file.seek(self.offset - FOOTER_BYTES)
-            self.last_footer = file.read(FOOTER_BYTES)
+            self.last_footer = footer
             yield event
+
+    def _next_checked(self, file: BinaryIO, size: int) -> bytes | None:
+        """The event at `offset`. After damage, `offset` moves to the next one, if there is any."""
+        try:
+            return read_frame(file, self.offset, size)
+        except BadFrame as fault:
+            # A write that failed on a full disk leaves part of an event with whole ones after.
+            resumed = _next_own_frame(file, self.offset + 1, size)
+            if resumed is None:
+                self.tail = f"{fault} at byte {self.offset:,}; what comes before it was read"
+                return None
+            lost = f"{fault} at byte {self.offset:,}; reading went on at byte {resumed:,}"
+            self.problems[lost] = None
+            self.offset = resumed
+            return read_frame(file, resumed, size)
 
 
 def _next_own_frame(file: BinaryIO, start: int, size: int) -> int | None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlog.analysis.buckets import FROM_HISTOGRAMS
 from gradlog.format.record import Skip
 from gradlog.format.sketch import Floats, Ints
 from gradlog.format.unpack import Layout, Listed, Unpacked
@@ -16,6 +18,8 @@ from gradlog.format.unpack import Layout, Listed, Unpacked
 # These leave room for another record of the same step to hold the tensor.
 _YIELDING_SKIPS = {"not_updated", "filtered", "empty"}
 _NOTHING = -1
+# Octaves are added up for about this many tensors at a time.
+_BLOCK_ROWS = 1 << 14
 
 
 class _Placement(NamedTuple):
@@ -37,6 +41,7 @@ class Grid:
     def __init__(self, records: Sequence[Unpacked], steps: Ints, kind: str) -> None:
         """`records` are in the order they were written, so that the later one wins."""
         self._records = records
+        self.from_histograms = any(r.notes.when == FROM_HISTOGRAMS for r in records)
         self._places = np.searchsorted(steps, [r.notes.step for r in records]).tolist()
         sources = {r.layout: r.notes for r in records}
         models = list(dict.fromkeys(r.notes.model for r in records))
@@ -77,13 +82,26 @@ class Grid:
         return _Placement(rows, columns, skip_columns, skip_numbers, yielding.astype(bool))
 
     def field(self, name: str) -> Floats:
-        """One field of the records' rows, NaN where no record holds the tensor."""
+        """One field of the records' rows, NaN where no record holds the tensor or knows it."""
         values = np.full(self.holder.shape, np.nan)
         for record, place in zip(self._records, self._places):
             placement = self._placements[record.layout]
-            values[place, placement.columns] = record.rows[name][placement.rows]
+            has_it = name in record.rows.dtype.fields  # type: ignore[operator]
+            values[place, placement.columns] = (
+                record.rows[name][placement.rows] if has_it else np.nan
+            )
         values[~self.logged] = np.nan
         return values
+
+    @functools.cached_property
+    def nonfinite(self) -> NDArray[np.bool_]:
+        """Where a tensor held NaN or inf. A plain histogram shows that, but not how many."""
+        return np.asarray(self.logged & (self.field("nans") + self.field("infs") != 0))
+
+    @functools.cached_property
+    def _known_from(self) -> Floats:
+        """The lowest octave whose count is known."""
+        return np.nan_to_num(self.field("known_from"), nan=-np.inf, posinf=np.inf, neginf=-np.inf)
 
     def skipped_as(self, *codes: str) -> NDArray[np.bool_]:
         numbers = [number for number, skip in enumerate(self.skips) if skip.code in codes]
@@ -110,8 +128,8 @@ class Grid:
             places[place, columns] = own[rows]
         return places
 
-    def octaves(self, column: int) -> tuple[Ints, Ints]:
-        """One tensor's exponents, and its counts by step and exponent."""
+    def octaves(self, column: int) -> tuple[Ints, NDArray[Any]]:
+        """One tensor's exponents, and its counts by step and exponent, NaN where unknown."""
         places = np.flatnonzero(self.logged[:, column] & (self._octave_places[:, column, 1] > 0))
         first, spans, starts = self._octave_places[places, column].astype(np.int64).T
         exponents = np.arange(first.min(), (first + spans).max()) if len(places) else first
@@ -125,22 +143,43 @@ class Grid:
             occupied = (exponents >= first[:, None]) & (exponents < (first + spans)[:, None])
             rows, columns = np.nonzero(occupied)
             table[places[rows], columns] = np.concatenate(counts)
+        if self.from_histograms:
+            return exponents, np.where(exponents < self._known_from[:, [column]], np.nan, table)
         return exponents, table
 
-    def count_below(self, place: int, exponent: float) -> Floats:
-        """For each column, its non-zero magnitudes under 2**exponent, at one step."""
-        below = np.full(len(self.names), np.nan)
-        for number in np.unique(self.holder[place, self.logged[place]]).tolist():
-            record = self._records[number]
-            rows, columns = self._placements[record.layout][:2]
-            held = self.holder[place, columns] == number
-            rows, columns = rows[held], columns[held]
-            spans = record.rows["octaves"].astype(np.int64)
-            starts = (np.cumsum(spans) - spans)[rows]
-            octaves = (exponent - record.rows["first_octave"][rows]).clip(0, spans[rows])
-            running = np.concatenate([[0], np.cumsum(record.octave_counts, dtype=np.int64)])
-            below[columns] = running[starts + octaves.astype(np.int64)] - running[starts]
+    def count_below(self, places: Ints, exponents: Floats) -> Floats:
+        """For each of some steps and each column, the non-zero magnitudes under 2**its exponent."""
+        below = np.full((len(places), len(self.names)), np.nan)
+        asked = {place: at for at, place in enumerate(places.tolist())}
+        own = [(r, asked[place]) for r, place in zip(self._records, self._places) if place in asked]
+        size = _BLOCK_ROWS // (len(self.names) + 1) + 1
+        for start in range(0, len(own), size):
+            records, ats = zip(*own[start : start + size])
+            for record, at, counts in zip(records, ats, _below(records, exponents[list(ats)])):
+                placement = self._placements[record.layout]
+                below[at, placement.columns] = counts[placement.rows]
+        below[~self.logged[places]] = np.nan
         return below
+
+
+def _below(records: Sequence[Unpacked], exponents: Floats) -> Iterator[Floats]:
+    """For each record and each of its rows, the non-zero magnitudes under 2**its exponent."""
+    first, spans = (
+        np.concatenate([record.rows[name] for record in records], dtype=np.int64)
+        for name in ("first_octave", "octaves")
+    )
+    sizes = [len(record.rows) for record in records]
+    starts = np.cumsum(spans) - spans
+    ends = starts + (exponents.repeat(sizes) - first).clip(0, spans).astype(np.int64)
+    running = np.concatenate(
+        [[0], *(record.octave_counts for record in records)], dtype=float
+    ).cumsum()
+    counts = running[ends] - running[starts]
+    for record, exponent, end in zip(records, exponents, itertools.accumulate(sizes)):
+        rows, own = record.rows, counts[end - len(record.rows) : end]
+        if record.notes.when == FROM_HISTOGRAMS:
+            own += np.where(exponent < rows["known_from"], np.nan, rows["unresolved"])
+        yield own
 
 
 def merged_order(orders: Iterable[list[str]]) -> list[str]:

@@ -1,22 +1,18 @@
-"""Sorts the records of the event files under a directory or a URL into runs."""
+"""Follows the event files under some directories or URLs, and sorts them into runs."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Container, Iterator
+import posixpath
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic
 
-from gradlog.analysis.directories import Directory, Listed, LocalDirectory
+from gradlog.analysis import launches
 from gradlog.analysis.events import EventFile
+from gradlog.analysis.globs import Globs, Naming, suggested
+from gradlog.analysis.intake import Intake, RunType
 from gradlog.analysis.remote import RemoteDirectory
-from gradlog.analysis.run import RunData
-from gradlog.format import nonfinite, observations
-from gradlog.format.locations import local_path
-from gradlog.format.record import RECORD_TAG
-from gradlog.format.trace import TRACE_TAG, unpack_batch
-from gradlog.format.unpack import Unreadable, unpack
-from gradlog.format.wire import PackedRecord, packed_record
+from gradlog.analysis.roots import Found, Key, Locations, LogdirSpec, list_roots, roots_of
 from gradlog.notices import listed
 from gradlog.trouble.wording import counted
 
@@ -24,120 +20,165 @@ if TYPE_CHECKING:
     import pandas
 
 Progress = Callable[[int, int], None]
-T = TypeVar("T")
-RunType = TypeVar("RunType", bound=RunData, covariant=True)
-
-_TAGS = _RECORD, _TRACE, _FACTS, _OBSERVATION = (
-    RECORD_TAG.encode(),
-    TRACE_TAG.encode(),
-    nonfinite.FACTS_TAG.encode(),
-    observations.OBSERVATION_TAG.encode(),
-)
+# Progress is told at most once for this many bytes, since a scalar takes less time than telling.
+PROGRESS_BYTES = 1 << 16
 
 
 class LogData(Generic[RunType]):
     """The runs by name, each a `run_type`. It is empty until `refresh` is called."""
 
-    def __init__(self, logdir: str | os.PathLike[str], run_type: type[RunType]) -> None:
-        path = local_path(logdir)
-        self._directory: Directory = (
-            RemoteDirectory(os.fspath(logdir)) if path is None else LocalDirectory(path)
-        )
-        self.logdir = self._directory.location
+    def __init__(
+        self,
+        logdir: Locations,
+        run_type: type[RunType],
+        histograms: Globs = None,
+        links: bool = False,
+        join: bool = False,
+    ) -> None:
+        self._roots = roots_of(logdir)
+        places = [root.directory.location for root in self._roots]
+        self.logdir = places[0] if len(places) == 1 else ", ".join(map(str, places))
         self.runs: dict[str, RunType] = {}
-        self._run_type = run_type
-        self._files: dict[Path | str, EventFile] = {}
-        self._listing: dict[Path | str, Listed] = {}
+        # The names that links give to runs, each with the run's own name.
+        self.links: dict[str, str] = {}
+        self._run_type, self._naming, self._reads_links = run_type, Naming(histograms), links
+        # The runs of a TensorBoard may be yet to come.
+        self._expects_runs = len(places) > 1 and not isinstance(logdir, LogdirSpec)
+        self._joins = join
+        self._only_name: str | None = None  # set once `join` has made one run of all the roots
+        self._found: list[Found] = []
+        self._files: dict[Key, EventFile] = {}
         # This also has the runs with nothing to show yet, whose batches may be waiting for names.
-        self._all_runs: dict[str, RunType] = {}
+        self._intakes: dict[str, Intake[RunType]] = {}
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a refresh sends requests to a store."""
+        return any(isinstance(root.directory, RemoteDirectory) for root in self._roots)
 
     @property
     def files(self) -> list[Path | str]:
         """The event files found, whether or not they hold records."""
-        return list(self._files)
+        return list(dict.fromkeys(file.path for file in self._files.values()))
+
+    @property
+    def histogram_globs(self) -> list[str]:
+        """What `histograms` could be, for the runs that are left out as they have nothing else."""
+        unused = (each for each in self._intakes.values() if not each.run.span)
+        return suggested(dict.fromkeys(tag for each in unused for tag in each.histograms.tags))
+
+    @property
+    def resumed(self) -> list[str]:
+        """The runs whose earlier steps are in another folder, which `join` would read with them."""
+        return launches.resumed(self.runs.values())
 
     @property
     def problems(self) -> list[str]:
         """What could not be read, and why."""
-        unnamed = [
+        problems = [problem for root in self._roots for problem in root.directory.problems]
+        problems += self._empty_roots() if self._expects_runs else []
+        problems += [
             f"run {name}: no batch names the tensors of {counted(rows, 'row')} of the trace"
-            for name, run in self._all_runs.items()
-            if (rows := run.unnamed_rows)
+            for name, intake in self._intakes.items()
+            if (rows := intake.run.unnamed_rows)
         ]
-        return (
-            self._directory.problems
-            + unnamed
-            + [
-                f"{path}: {problem}"
-                for path, file in self._files.items()
-                for problem in (*file.problems, file.tail)
-                if problem
-            ]
-        )
+        problems += [
+            f"{file.path}: {problem}"
+            for file in self._files.values()
+            for problem in (*file.problems, file.tail)
+            if problem
+        ]
+        return problems
+
+    def _empty_roots(self) -> Iterator[str]:
+        filled = {name for name, intake in self._intakes.items() if intake.run.span}
+        for root in self._roots:
+            names = {each.same_as or each.run for each in self._found if each.root is root}
+            if names.isdisjoint(filled):
+                lacked = "gradlog records" if names else "event files"
+                yield f"{root.directory.location}: has no {lacked}"
 
     def refresh(self, progress: Progress | None = None) -> bool:
         """Reads what was written since the last call, and says whether any run changed."""
         before = {name: run.revision for name, run in self.runs.items()}
-        listing = self._directory.listing()
-        self._forget_rewritten(listing)
-        self._listing = listing
-        self._files = {p: self._files.get(p) or self._directory.event_file(p) for p in listing}
-
-        unread = {p: max(listing[p].size - file.offset, 0) for p, file in self._files.items()}
-        done, total = 0, sum(unread.values())
-        for file in self._directory.in_turn(list(self._files.values())):
-            start, name = file.offset, listing[file.path].run
-            for event in file.new_events():
-                self._take(name, file, event)
-                if progress:
-                    progress(done + min(file.offset - start, unread[file.path]), total)
-            done += unread[file.path]
-        if progress:
-            progress(total, total)
-
-        self.runs = {name: run for name, run in sorted(self._all_runs.items()) if run.span}
+        found = list_roots(self._roots)
+        self._found = [launches.joined(e, self._only_name) for e in found] if self._joins else found
+        self.links = {each.run: each.same_as for each in self._found if each.same_as}
+        wanted = {e.key: e for e in self._found if self._reads_links or not e.same_as}
+        # A run that lost a file, or had one replaced, is read again from its start.
+        self._forget(
+            {
+                key[0]
+                for key, file in self._files.items()
+                if key not in wanted or file.was_rewritten()
+            }
+        )
+        self._read(wanted, progress)
+        if doubled := {name for name, intake in self._intakes.items() if intake.counts_twice}:
+            self._forget(doubled)
+            self._read(wanted, None)
+        runs = (self._intakes[name].run for name in sorted(self._intakes))
+        self.runs = {run.name: run for run in runs if run.span}
+        self._label(wanted.values())
+        if self._joins and self._expects_runs and 1 < len(self.runs) <= len(self._roots):
+            self._only_name = launches.last_of_chain(self.runs.values())
+            if self._only_name:
+                return self.refresh(progress)
         return before != {name: run.revision for name, run in self.runs.items()}
 
     def check(self) -> None:
-        """Raises OSError, with the cause, if the last refresh could not open the log at all."""
-        self._directory.check()
+        """Raises OSError, with the cause, if the last refresh could not open a directory at all."""
+        for root in self._roots:
+            root.directory.check()
 
-    def _forget_rewritten(self, present: Container[Path | str]) -> None:
-        """A run that lost a file, or had one replaced, is read again from its start."""
-        names = {
-            self._listing[path].run
-            for path, file in self._files.items()
-            if path not in present or file.was_rewritten()
+    def _label(self, found: Iterable[Found]) -> None:
+        """A root's own run is shown by the name of the root, or else of its directory."""
+        for each in found:
+            if each.run in self.runs and posixpath.basename(each.run) == ".":
+                folder = launches.whole(each.folder) if self._joins else each.folder
+                label = posixpath.dirname(each.run) or posixpath.basename(folder) or "/"
+                self.runs[each.run].label = f"{label} (top)" if label in self.runs else label
+
+    def _forget(self, names: Container[str]) -> None:
+        self._files = {key: file for key, file in self._files.items() if key[0] not in names}
+        for name, intake in self._intakes.items():
+            if name in names:
+                intake.run.clear()
+                self._intakes[name] = Intake(intake.run, self._naming)
+
+    def _read(self, wanted: dict[Key, Found], progress: Progress | None) -> None:
+        self._files = {
+            key: self._files.get(key) or each.root.directory.event_file(each.path)
+            for key, each in wanted.items()
         }
-        self._files = {p: f for p, f in self._files.items() if self._listing[p].run not in names}
-        for name in names & self._all_runs.keys():
-            self._all_runs[name].clear()
+        found = {self._files[key]: each for key, each in wanted.items()}
+        unread = {file: max(each.size - file.offset, 0) for file, each in found.items()}
+        done, total = 0, sum(unread.values())
+        for root in self._roots:
+            for file in root.directory.in_turn([f for f, e in found.items() if e.root is root]):
+                start = told = file.offset
+                intake = self._intake(found[file].run)
+                for event in file.new_events():
+                    intake.take(file, event)
+                    if progress and file.offset - told >= PROGRESS_BYTES:
+                        told = file.offset
+                        progress(done + min(told - start, unread[file]), total)
+                done += unread[file]
+        for intake in self._intakes.values():
+            intake.settle()
+        if progress:
+            progress(total, total)
 
-    def _take(self, name: str, file: EventFile, event: bytes) -> None:
-        packed = packed_record(event, _TAGS)
-        if packed is None:
-            return
-        if name not in self._all_runs:
-            self._all_runs[name] = self._run_type(name)
-        run = self._all_runs[name]
-        try:
-            if packed.tag == _RECORD:
-                run.add(unpack(packed))
-            elif packed.tag == _TRACE:
-                batch = unpack_batch(packed.step, packed.wall_time, packed.content)
-                run.add_batch(batch, file, event)
-            elif packed.tag == _FACTS:
-                run.add_facts(_unpacked(nonfinite.unpack, packed, "what was seen at a NaN"))
-            else:
-                run.add_observation(_unpacked(observations.unpack, packed, "an observation"))
-        except Unreadable as reason:
-            file.problems[str(reason)] = None
+    def _intake(self, name: str) -> Intake[RunType]:
+        if name not in self._intakes:
+            self._intakes[name] = Intake(self._run_type(name), self._naming)
+        return self._intakes[name]
 
     def __getitem__(self, name: str) -> RunType:
+        name = name if name in self.runs else self.links.get(name, name)
         if name not in self.runs:
-            raise KeyError(
-                f"no run named {name!r}; the log has {listed(list(self.runs)) or 'none'}"
-            )
+            known = listed(list(self.runs)) or "none"
+            raise KeyError(f"no run named {name!r}; the log has {known}{self._hint()}")
         return self.runs[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -152,11 +193,9 @@ class LogData(Generic[RunType]):
 
     def __repr__(self) -> str:
         problems = f"; problems: {listed(self.problems)}" if self.problems else ""
-        return f"<Log {str(self.logdir)!r}: runs {list(self.runs)}{problems}>"
+        return f"<Log {str(self.logdir)!r}: runs {list(self.runs)}{problems}{self._hint()}>"
 
-
-def _unpacked(unpack: Callable[[int, float, bytes], T], packed: PackedRecord, what: str) -> T:
-    try:
-        return unpack(packed.step, packed.wall_time, bytes(packed.content))
-    except ValueError as error:
-        raise Unreadable(f"{what} was left out ({error})") from error
+    def _hint(self) -> str:
+        if not (globs := self.histogram_globs):
+            return ""
+        return f"; histograms={globs[0] if len(globs) == 1 else globs!r} reads more"

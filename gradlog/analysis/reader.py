@@ -6,10 +6,11 @@ page take their base classes.
 
 from __future__ import annotations
 
-import os
-
 from gradlog.analysis.diagnosed import DiagnosedRun
+from gradlog.analysis.globs import Globs
 from gradlog.analysis.log import LogData, Progress
+from gradlog.analysis.roots import Locations
+from gradlog.analysis.sweep import Summary, summary
 from gradlog.dashboard.page import inline
 
 __all__ = ["Log", "Run", "read"]
@@ -25,21 +26,41 @@ class Run(DiagnosedRun):
 class Log(LogData[Run]):
     """The runs that hold gradlog records, by name. It is empty until `refresh` is called."""
 
-    def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        super().__init__(logdir, Run)
+    def __init__(
+        self,
+        logdir: Locations,
+        histograms: Globs = None,
+        *,
+        links: bool = False,
+        join: bool = False,
+    ) -> None:
+        """With `links`, a run is also listed under the name of each link to it."""
+        super().__init__(logdir, Run, histograms, links, join)
+
+    def summary(self) -> Summary:
+        """A row for each run, the worst first."""
+        return summary(self.runs.values())
 
     def _repr_html_(self) -> str:
         return inline(self)
 
 
-def read(logdir: str | os.PathLike[str], progress: Progress | None = None) -> Log:
-    """Reads every run under a directory or a URL, or one event file.
+def read(
+    logdir: Locations,
+    progress: Progress | None = None,
+    *,
+    histograms: Globs = None,
+    join: bool = False,
+) -> Log:
+    """Reads every run under a directory or a URL, or one event file, or a list of these.
 
-    `progress` is called with the bytes done and the bytes to do.
+    `progress` is called with the bytes done and the bytes to do. The tags of `add_histogram` that
+    match the glob `histograms` are taken as gradients, named by what its `*` matched. With `join`,
+    the folders that a trainer made for each launch are read as one run.
     """
-    if not os.fspath(logdir):
+    if "" in (logdir if isinstance(logdir, (list, tuple)) else [logdir]):
         raise FileNotFoundError("'' does not exist")
-    log = Log(logdir)
+    log = Log(logdir, histograms, join=join)
     log.refresh(progress)
     log.check()
     return log

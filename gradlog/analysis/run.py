@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from gradlog.analysis.batches import Batches
+from gradlog.analysis.attempts import Attempt, Attempts, Contents
 from gradlog.analysis.events import EventFile
 from gradlog.analysis.grid import Grid
 from gradlog.analysis.losses import Losses
+from gradlog.analysis.scalars import Points, Scalars
 from gradlog.analysis.trace import Trace
+from gradlog.analysis.written import Piece, Written
 from gradlog.format.nonfinite import Facts
 from gradlog.format.observations import LOSSES, SLICES, Observed
 from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT
 from gradlog.format.sketch import Floats, Ints
+from gradlog.format.starts import Start
 from gradlog.format.trace import UnpackedBatch
 from gradlog.format.unpack import Notes, Unpacked
 from gradlog.notices import listed
 
 if TYPE_CHECKING:
     import pandas
+    from typing_extensions import Self
 
 KINDS = (GRADIENT, WEIGHT, UPDATE, ACTIVATION)
 Field = Callable[[str], Floats]
-SameRun = TypeVar("SameRun", bound="RunData")
+T = TypeVar("T")
 
 
 def _finite(field: Field) -> Floats:
@@ -58,69 +61,105 @@ _revisions = itertools.count(1)
 
 
 class RunData:
-    """One directory's records and trace. `revision` grows whenever they change."""
+    """One attempt of a directory's records and trace. `revision` grows whenever they change."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.revision = 0
-        self._records: list[Unpacked] = []
-        self._grids: dict[str, Grid] = {}
-        self._steps: Ints | None = None
-        self._batches, self._facts = Batches(), list[Facts]()
-        self._observed: list[Observed] = []
-        self._slices: dict[str, Floats] | None = None
-        self._trace: Trace | None = None
+        self.label = name  # the name to show, which for the top run is that of the directory
+        self._index: int | None = None  # among the attempts; None stays with the last
+        self._earlier: dict[tuple[Attempt, int], Self] = {}
+        self.clear()
 
-    def add(self, record: Unpacked) -> None:
-        self._records.append(record)
+    def add(self, piece: Piece, file: EventFile | None = None) -> None:
+        """Takes a record, the facts of a NaN or an observation."""
+        self._written.add(piece, file)
         self._changed()
 
     def add_batch(self, batch: UnpackedBatch, file: EventFile, event: bytes) -> None:
-        self._batches.add(batch, file, event)
-        self._trace = None
+        self._written.add_batch(batch, file, event)
         self._changed()
 
-    def add_facts(self, facts: Facts) -> None:
-        self._facts.append(facts)
+    def add_start(self, start: Start, file: EventFile) -> None:
+        self._written.add_start(start, file)
         self._changed()
 
-    def add_observation(self, observed: Observed) -> None:
-        self._observed.append(observed)
-        self._changed()
-
-    def clear(self) -> None:
-        self._observed = []
-        self._records, self._batches, self._facts, self._trace = [], Batches(), [], None
-        self._changed()
-
-    def at_steps(self: SameRun, steps: Ints) -> SameRun:
-        """The part of the run that has these steps."""
-        part, wanted = type(self)(self.name), set(steps.tolist())
-        part._records = [record for record in self._records if record.notes.step in wanted]
-        part._facts = [facts for facts in self._facts if facts.step in wanted]
-        part._observed = [each for each in self._observed if each.step in wanted]
-        part._trace = self.trace.at_steps(steps)
-        return part
-
-    def _changed(self) -> None:
-        self._grids, self._steps, self._slices = {}, None, None
+    def add_scalar(self, tag: bytes, step: int, wall_time: float, value: float) -> None:
+        self.scalars.add(tag, step, wall_time, value)
         self.revision = next(_revisions)
 
-    def _in_time_order(self) -> list[Unpacked]:
-        return sorted(self._records, key=lambda record: record.notes.wall_time)
+    def clear(self) -> None:
+        self._written, self.scalars, self._earlier = Written(), Scalars(), {}
+        self._changed()
+
+    def _changed(self) -> None:
+        self._attempts: Attempts | None = None
+        self._contents: Contents | None = None
+        self._grids: dict[str, Grid] = {}
+        self._steps: Ints | None = None
+        self._slices: dict[str, Floats] | None = None
+        self._trace: Trace | None = None
+        self.revision = next(_revisions)
+
+    def _place(self) -> tuple[Attempts, int]:
+        """All the attempts, and this one's index."""
+        if self._attempts is None:
+            self._attempts = Attempts(self._written)
+        return self._attempts, len(self._attempts) - 1 if self._index is None else self._index
+
+    def _held(self) -> Contents:
+        if self._contents is None:
+            attempts, index = self._place()
+            self._contents = attempts.contents(index)
+        return self._contents
+
+    def _pieces(self, kind: type[T]) -> list[T]:
+        """In the order in which they were written."""
+        return [piece for piece in self._held().pieces if isinstance(piece, kind)]
+
+    def _view(self, index: int, run: Self | None = None) -> Self:
+        """One attempt as it is now. `run` is an earlier view with the same contents, to reuse."""
+        run = run or type(self)(self.name)
+        run.label, run.scalars, run._written = self.label, self.scalars, self._written
+        run._attempts, run._index = self._place()[0], index
+        return run
+
+    @property
+    def attempt(self) -> Attempt:
+        """Where and when this attempt began, and which of its steps the next one abandoned."""
+        attempts, index = self._place()
+        return attempts.described[index]
+
+    @property
+    def attempts(self) -> list[Self]:
+        """The run as it stood before each restart, oldest first, and then this run itself."""
+        attempts, index = self._place()
+        # An attempt that has not changed stays the same object, and so keeps its findings.
+        keys = zip(attempts.described[:index], attempts.sizes) if index else ()
+        self._earlier = {
+            key: self._view(earlier, self._earlier.get(key)) for earlier, key in enumerate(keys)
+        }
+        return [*self._earlier.values(), self]
+
+    def at_steps(self, steps: Ints) -> Self:
+        """The part of the run that has these steps."""
+        attempts, index = self._place()
+        part = self._view(index)
+        part._contents, part._trace = attempts.contents(index, steps), self.trace.at_steps(steps)
+        return part
 
     def grid(self, kind: str = GRADIENT) -> Grid:
         if kind not in KINDS:
             raise ValueError(f"kind must be one of {', '.join(KINDS)}; got {kind!r}")
         if kind not in self._grids:
-            self._grids[kind] = Grid(self._in_time_order(), self.steps, kind)
+            self._grids[kind] = Grid(self._pieces(Unpacked), self.steps, kind)
         return self._grids[kind]
 
     @property
     def steps(self) -> Ints:
         """The logged steps, ascending."""
         if self._steps is None:
-            self._steps = np.unique(np.array([r.notes.step for r in self._records], np.int64))
+            steps = [record.notes.step for record in self._pieces(Unpacked)]
+            self._steps = np.unique(np.array(steps, np.int64))
             self._steps.flags.writeable = False
         return self._steps
 
@@ -128,36 +167,26 @@ class RunData:
     def trace(self) -> Trace:
         """A row for each update. It is empty if the log has none."""
         if self._trace is None:
-            self._trace = Trace.of(self._batches)
+            self._trace = Trace.of(self._written.batches, self._held().rows)
         return self._trace
 
     @property
     def unnamed_rows(self) -> int:
         """The rows left out of the trace because no batch gives the names of their tensors."""
-        self._batches.settle()
-        unnamed = [stream for stream, source in enumerate(self._batches.sources) if not source]
-        return int(np.isin(self._batches.streams, unnamed).sum())
+        batches = self._written.batches
+        batches.settle()
+        unnamed = [stream for stream, source in enumerate(batches.sources) if not source]
+        return int(np.isin(batches.streams, unnamed).sum())
 
     @property
     def nonfinite_facts(self) -> list[Facts]:
         """What the logger saw when NaN or inf appeared, in the order it was written."""
-        return sorted(self._facts, key=lambda facts: facts.wall_time)
+        return self._pieces(Facts)
 
     def observations(self, kind: str) -> list[Observed]:
-        """By step. One whose step, or an earlier one, has been logged again since is left out."""
-        found = [each for each in self._observed if each.kind == kind]
-        notes, standing = self.notes if found else [], []
-        for source in {(each.model, each.rank) for each in found}:
-            own = [n for n in notes if (n.model, n.rank) == source and n.when != "manual"]
-            steps = [each.step for each in own]
-            latest = [0.0, *itertools.accumulate((each.wall_time for each in own), max)]
-            standing += [
-                each
-                for each in found
-                if (each.model, each.rank) == source
-                and each.wall_time >= latest[bisect.bisect_right(steps, each.step)]
-            ]
-        return sorted(standing, key=lambda each: (each.step, each.wall_time))
+        """By step."""
+        found = (each for each in self._pieces(Observed) if each.kind == kind)
+        return sorted(found, key=lambda each: each.step)
 
     @property
     def sliced(self) -> list[str]:
@@ -194,12 +223,30 @@ class RunData:
         return Losses(self.steps, self.observations(LOSSES))
 
     @property
+    def scalar_tags(self) -> list[str]:
+        """The tags of the user's own scalars, sorted."""
+        attempts, index = self._place()
+        return self.scalars.tags(attempts.restarts, index)
+
+    def scalar(self, tag: str) -> tuple[Ints, Floats]:
+        """The steps of one of the user's own scalars, ascending, and its values."""
+        points = self.scalar_points(tag)
+        return points["step"].copy(), points["value"].copy()
+
+    def scalar_points(self, tag: str) -> Points:
+        """The same as one array, with the fields `step`, `wall_time` and `value`."""
+        attempts, index = self._place()
+        return self.scalars.series(tag, attempts.restarts, index)
+
+    @property
     def span(self) -> tuple[int, int] | None:
         """The first and the last step of which anything is known, or None for an empty run."""
-        series = self.steps, self.trace.steps, self.trace.attempts_skipped.steps
-        ends = [int(steps[end]) for steps in series if len(steps) for end in (0, -1)]
-        ends += [facts.step for facts in self._facts]
-        return (min(ends), max(ends)) if ends else None
+        return self._held().span
+
+    @property
+    def from_histograms(self) -> bool:
+        """Whether any step was taken from plain histograms, which leave some figures unknown."""
+        return self.grid().from_histograms
 
     @property
     def names(self) -> list[str]:
@@ -211,17 +258,17 @@ class RunData:
         return [grid.names[column] for column in grid.ever_logged]
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, tuple[int, ...] | None]:
         return self.shapes_of(GRADIENT)
 
-    def shapes_of(self, kind: str) -> dict[str, tuple[int, ...]]:
+    def shapes_of(self, kind: str) -> dict[str, tuple[int, ...] | None]:
         return {name: self.grid(kind).described[name].shape for name in self.names_of(kind)}
 
     @property
-    def dtypes(self) -> dict[str, str]:
+    def dtypes(self) -> dict[str, str | None]:
         return self.dtypes_of(GRADIENT)
 
-    def dtypes_of(self, kind: str) -> dict[str, str]:
+    def dtypes_of(self, kind: str) -> dict[str, str | None]:
         return {name: self.grid(kind).described[name].dtype for name in self.names_of(kind)}
 
     @property
@@ -237,7 +284,7 @@ class RunData:
     @property
     def notes(self) -> list[Notes]:
         """What each record says of its step, by step. Replaced records are left out."""
-        records = self._in_time_order()
+        records = self._pieces(Unpacked)
         standing = set({r.notes[:1] + r.notes[2:4]: n for n, r in enumerate(records)}.values())
         grid = self.grid()
         standing.update(np.unique(grid.holder[grid.logged]).tolist())
@@ -265,7 +312,7 @@ class RunData:
         """The norm of all finite gradient values at each step, NaN where there are none."""
         return joint_norm(self.stat("norm"))
 
-    def octaves(self, name: str, kind: str = GRADIENT) -> tuple[Ints, Ints]:
+    def octaves(self, name: str, kind: str = GRADIENT) -> tuple[Ints, Ints | Floats]:
         """Exponents k, and for each step the count of magnitudes in [2**k, 2**(k + 1))."""
         grid = self.grid(kind)
         if name not in grid.column:
@@ -289,7 +336,10 @@ class RunData:
             table |= {metric: self.stat(metric, kind)[places, columns] for metric in METRICS}
             frames.append(pandas.DataFrame(table))
         counts = dict.fromkeys(["count", "zeros", "nans", "infs"], np.int64)
-        return pandas.concat(frames, ignore_index=True).astype(counts)
+        # A plain histogram leaves some counts unknown, which takes floats.
+        return pandas.concat(frames, ignore_index=True).astype(
+            {} if self.from_histograms else counts
+        )
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}: {len(self.steps)} steps, {len(self.names)} tensors>"

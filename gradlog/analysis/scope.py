@@ -31,9 +31,20 @@ class Scope(NamedTuple):
         )
 
 
+class HistogramScope(Scope):
+    """That of a run that was read from plain histograms, and has no trace."""
+
+    def __str__(self) -> str:
+        return (
+            f"{counted(self.logged_steps, 'step')} of plain histograms; unknown: the steps between "
+            "them, exact zeros, the loss, clipping, updates, and any tensor that has no histogram"
+        )
+
+
 def scope(run: RunData) -> Scope:
     trace = run.trace
     clips = trace.clip[~np.isnan(trace.clip)]
     share = float((clips < CLIPPED_BELOW).mean()) if len(clips) else None
     ranks = max((each.values["ranks"] for each in run.observations(COMPARED)), default=0)
-    return Scope(len(trace), len(run.steps), bool(trace.has_loss.any()), share, ranks)
+    kind = HistogramScope if run.from_histograms and not len(trace) else Scope
+    return kind(len(trace), len(run.steps), bool(trace.has_loss.any()), share, ranks)

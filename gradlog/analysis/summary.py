@@ -1,4 +1,4 @@
-"""A log's report as plain data, which `gradlog report --json` prints."""
+"""A log's report as plain data, which `--json` prints."""
 
 from __future__ import annotations
 
@@ -11,20 +11,23 @@ import numpy as np
 from gradlog.analysis.findings import SEVERITIES, Finding
 from gradlog.analysis.reader import Log, Run
 from gradlog.analysis.scope import scope
+from gradlog.analysis.sweep import summary
 from gradlog.format.record import ACTIVATION, GRADIENT
 
 LATEST_METRICS = ("count", "nans", "infs", "norm", "rms", "absmax", "zero_share", "update_ratio")
 
 
 def summarize(log: Log, findings: list[Finding]) -> dict[str, Any]:
-    """Strict JSON has no NaN or infinity, so those become None."""
-    report = {
-        "findings": [dataclasses.asdict(finding) for finding in findings],
-        "counts": tally(findings),
-        "runs": [_run(run) for run in log.runs.values()],
-        "problems": log.problems,
-    }
-    return {key: _strict(value) for key, value in report.items()}
+    listed = {"findings": _strict([dataclasses.asdict(finding) for finding in findings])}
+    return listed | _with_runs(log, findings, [_run(run) for run in log.runs.values()])
+
+
+def comparison(log: Log, findings: list[Finding]) -> dict[str, Any]:
+    return _with_runs(log, findings, summary(log.runs.values()))
+
+
+def _with_runs(log: Log, findings: list[Finding], runs: list[Any]) -> dict[str, Any]:
+    return {"counts": tally(findings), "runs": _strict(runs), "problems": log.problems}
 
 
 def tally(findings: list[Finding]) -> dict[str, int]:
@@ -47,9 +50,9 @@ def latest(run: Run, kind: str) -> list[dict[str, Any]]:
     places, columns = np.searchsorted(recent.steps, steps), [column[name] for name in names]
     table = {"name": names, "step": steps.tolist()}
     for metric in LATEST_METRICS:
-        values = recent.stat(metric, kind)[places, columns]
-        is_count = metric in ("count", "nans", "infs")
-        table[metric] = (values.astype(np.int64) if is_count else values).tolist()
+        table[metric] = recent.stat(metric, kind)[places, columns].tolist()
+    for metric in ("count", "nans", "infs"):
+        table[metric] = [None if math.isnan(count) else int(count) for count in table[metric]]
     return [dict(zip(table, row)) for row in zip(*table.values())]
 
 
@@ -60,6 +63,7 @@ def _run(run: Run) -> dict[str, Any]:
         "logged_steps": len(run.steps),
         "first_step": int(run.steps[0]) if len(run.steps) else None,
         "last_step": int(run.steps[-1]) if len(run.steps) else None,
+        "attempts": [_attempt(each) for each in run.attempts],
         "compared_ranks": seen.pop("compared_ranks"),
         "scope": seen,
         "overflows": overflows(run),
@@ -69,7 +73,17 @@ def _run(run: Run) -> dict[str, Any]:
     }
 
 
+def _attempt(run: Run) -> dict[str, Any]:
+    attempt = run.attempt
+    return {
+        "number": attempt.number,
+        "first_step": attempt.first_step,
+        "abandoned": attempt.abandoned,
+    }
+
+
 def _strict(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity, so those become None."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

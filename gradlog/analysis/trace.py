@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,15 @@ Mask = NDArray[np.bool_]
 # A clip factor comes from two norms, so one just under 1 may be only their rounding.
 CLIPPED_BELOW = 0.999
 SHARD = re.compile(r"/shard_rank\d+$")
+
+
+class Prefix(NamedTuple):
+    """Identifies the first updates of a trace."""
+
+    batches: Batches
+    names: list[str]
+    updates: int
+    rows: Ints
 
 
 class Trace:
@@ -48,16 +57,17 @@ class Trace:
         self._starts = np.flatnonzero(self._opens)
 
     @classmethod
-    def of(cls, batches: Batches) -> Trace:
-        batches.settle()
-        known = {stream: source for stream, source in enumerate(batches.sources) if source}
+    def of(cls, batches: Batches, rows: Ints) -> Trace:
+        """From some of the batches' rows, all of which have names."""
+        streams, sources = batches.streams[rows], batches.sources
+        used = np.flatnonzero(np.bincount(streams)).tolist()
+        known = {stream: source for stream in used if (source := sources[stream])}
         models = list(dict.fromkeys(source.model for source in known.values()))
-        places = {n: (models.index(one.model), one.rank or 0) for n, one in known.items()}
-        writers = {place: number for number, place in enumerate(sorted(set(places.values())))}
-        writer_of = np.full(len(batches.sources), -1, np.int32)
-        writer_of[list(places)] = [writers[place] for place in places.values()]
-        standing = _standing(batches.rows, writer_of[batches.streams])
-        return cls(batches, standing, {n: known[n] for n in sorted(known, key=places.__getitem__)})
+        order = sorted(known, key=lambda n: (models.index(known[n].model), known[n].rank or 0))
+        shares = np.zeros(len(sources), np.int32)
+        shares[order] = _shares([known[stream] for stream in order])
+        standing = _standing(batches.rows, rows, shares[streams])
+        return cls(batches, standing, {stream: known[stream] for stream in order})
 
     def _with(self, standing: Ints, sources: dict[int, Source] | None = None) -> Trace:
         sources = self._sources if sources is None else sources
@@ -81,6 +91,15 @@ class Trace:
     def attempts_skipped(self) -> Trace:
         """The attempts that took no step number. Each carries that of the next update."""
         return Trace(self._batches, self._standing, self._sources, False, self._joined)
+
+    def prefix(self, updates: int) -> Prefix:
+        end = self._starts[updates] if updates < len(self) else len(self._rows)
+        return Prefix(self._batches, self.names, updates, self._rows[:end])
+
+    def starts_with(self, prefix: Prefix) -> bool:
+        """Whether those updates, perhaps of an earlier state of the log, are still its first."""
+        own = self.prefix(prefix.updates)
+        return own[:2] == prefix[:2] and np.array_equal(own.rows, prefix.rows)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -189,14 +208,15 @@ class Trace:
             after = self._joint(own * np.maximum(self._batches.totals(self._rows), 0.0))
             return np.where(lowest < highest, after / self.global_norm, lowest)
 
-    def blocks(self) -> Iterator[tuple[slice, Floats]]:
+    def blocks(self, within: slice = slice(None)) -> Iterator[tuple[slice, Floats]]:
         """Some rows at a time and their norms by names, with MISSING where there is no gradient."""
         column = {name: column for column, name in enumerate(self.names)}
         columns = {n: [column[name] for name in own] for n, own in self._names_by_stream.items()}
         size = BLOCK_CELLS // (len(self.names) + 1) + 1
         edges = np.append(self._starts, len(self._rows))
-        for start in range(0, len(self), size):
-            end = min(start + size, len(self))
+        first, stop, _ = within.indices(len(self))
+        for start in range(first, stop, size):
+            end = min(start + size, stop)
             written = slice(edges[start], edges[end])
             rows, places = self._rows[written], self._opens[written].cumsum() - 1
             streams = self._batches.streams[rows]
@@ -252,17 +272,29 @@ def _join(first: Floats, second: Floats) -> Floats:
         return np.where(first < 0, second, np.where(second < 0, first, np.hypot(first, second)))
 
 
-def _standing(rows: NDArray[Any], writers: NDArray[np.integer]) -> Ints:
-    """The rows that none has replaced. `writers` numbers model and rank, with -1 for unknown."""
-    steps, times, unnumbered = rows["step"], rows["wall_time"], rows["flags"] & UNNUMBERED != 0
-    keys = writers, rows["part"], ~unnumbered, steps
-    order = np.lexsort((times, *keys))
-    last = np.roll(_opens(*(key[order] for key in keys)), -1)
-    order = order[last & (writers[order] >= 0)]
-    # A resumed run need not skip where the earlier one did, so nothing would replace those rows.
-    stale = np.zeros(len(order), bool)
-    for writer in np.unique(writers[unnumbered]).tolist():
-        own = writers[order] == writer
-        numbered_times = np.where(own & ~unnumbered[order], times[order], -np.inf)
-        stale |= own & unnumbered[order] & (np.maximum.accumulate(numbered_times) > times[order])
-    return order[~stale]
+def _shares(sources: list[Source]) -> list[int]:
+    """Numbers the parts of a step that merge: each model, rank, and logger of other tensors."""
+    shares: list[tuple[Source, set[str]]] = []
+    numbers = []
+    for source in sources:
+        same = (
+            number
+            for number, (other, names) in enumerate(shares)
+            if (other.model, other.rank or 0) == (source.model, source.rank or 0)
+            and not names.isdisjoint(source.names)
+        )
+        numbers.append(next(same, len(shares)))
+        if numbers[-1] == len(shares):
+            shares.append((source, set()))
+        shares[numbers[-1]][1].update(source.names)
+    return numbers
+
+
+def _standing(table: NDArray[Any], rows: Ints, shares: NDArray[np.int32]) -> Ints:
+    """The rows by step. One is written again when a second optimizer adds to its update."""
+    steps = table["step"][rows]
+    if (steps[1:] > steps[:-1]).all():
+        return rows
+    keys = shares, table["part"][rows], table["flags"][rows] & UNNUMBERED == 0, steps
+    order = np.lexsort((table["wall_time"][rows], *keys))
+    return rows[order[np.roll(_opens(*(key[order] for key in keys)), -1)]]

@@ -11,6 +11,7 @@ from gradlog.attachment.cycles import Cycles
 from gradlog.attachment.overflows import DeviceOverflows
 from gradlog.attachment.publisher import Publisher
 from gradlog.attachment.recorder import Recorder
+from gradlog.attachment.starts import Starts
 from gradlog.attachment.turns import Turns
 from gradlog.capture.model import LoopError, Model
 from gradlog.capture.pending import PendingRecord
@@ -36,14 +37,15 @@ class Attachment:
         self.tracker = StepTracker(self.options.every, self.options.start_step, own_step)
         self._turns = Turns(self._abandon_step)
         self.publisher = Publisher(model, name, writer, self._turns)
+        self._starts = Starts(self.publisher.mark)
         self._recorder = Recorder(model, self.tracker, self.publisher)
         self._measures = self._recorder.measures
         # None once an optimizer has been seen or named.
-        self.cycles: Cycles | None = Cycles(model, self.tracker, self._recorder)
+        self.cycles: Cycles | None = Cycles(model, self.tracker, self._recorder, self._starts)
         self._thread = threading.current_thread()  # the one that last added to a record
         self._backward_step: int | None = None  # of the last backward pass
         self._backward_scaling = UNSCALED
-        self._is_scaled = self._was_unscaled = False
+        self._is_scaled = self._was_unscaled = self._has_seen_backward = False
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function` for the training loop. An error becomes one warning and a None."""
@@ -131,9 +133,10 @@ class Attachment:
             recorder.device_overflows.add(scaling.overflow, step.number, step.part)
         if step.is_new:
             recorder.finish_step()
+        is_skipped = isinstance(event, events.UpdateSkipped)
+        self._starts.note_update(step.number, is_skipped, self._has_seen_backward)
         if not (step.is_due or recorder.uses_every_step) or self.is_idle:
             return
-        is_skipped = isinstance(event, events.UpdateSkipped)
         follows_backward = is_first_use and not event.during_backward
         record = None if is_skipped else recorder.record
         # The backward pass has just brought the plan up to date, which does for a traced step.
@@ -157,7 +160,7 @@ class Attachment:
             self.tracker.is_owing = True
 
     def _after_backward(self, event: events.BackwardEnded) -> None:
-        self._thread = threading.current_thread()
+        self._thread, self._has_seen_backward = threading.current_thread(), True
         self._backward_scaling, self._was_unscaled = event.scaling, False
         self._make_up_for_overflow()
         follows_update = self.tracker.was_updated()
@@ -209,8 +212,9 @@ class Attachment:
         self.tracker.restart(step)
         self.tracker.overflows, self._recorder.device_overflows = overflows, DeviceOverflows()
         self._recorder.drop()
+        self._starts.resume()
         if self.cycles is not None:
-            self.cycles = Cycles(self.model, self.tracker, self._recorder)
+            self.cycles = Cycles(self.model, self.tracker, self._recorder, self._starts)
 
     def counts(self) -> dict[str, int]:
         """The arguments of `resume` that continue from here. Waits for the device."""
@@ -221,11 +225,13 @@ class Attachment:
         """The step that the present gradients belong to, if they have not been used yet."""
         return self.tracker.upcoming if self.cycles is None else self.cycles.step_in_progress()
 
-    def log_now(self, step: int) -> None:
+    def log_now(self, step: int, is_first: bool) -> None:
         """Logs the gradients as they are, whatever the schedule says."""
         if self.cycles is not None and self._recorder.record is not None:
             self._recorder.record.parts = []  # they are the same gradients
         self._publish_captured(final=False, in_progress_too=True)
+        if is_first:
+            self._starts.note_manual(step)
         record = PendingRecord(step, self.model.listing())
         record.when, selection = "manual", self.model.select_trainable()
         for measure in self._measures:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradlog.attachment.recorder import Recorder
+from gradlog.attachment.starts import Starts
 from gradlog.capture.model import Model
 from gradlog.capture.pending import PendingRecord
 from gradlog.format.sketch import Floats
@@ -18,11 +19,13 @@ FEWEST_UNMOVED = 20
 
 
 class Cycles:
-    def __init__(self, model: Model, tracker: StepTracker, recorder: Recorder) -> None:
+    def __init__(
+        self, model: Model, tracker: StepTracker, recorder: Recorder, starts: Starts
+    ) -> None:
         self.loop: NoOptimizerLoop[PendingRecord] = NoOptimizerLoop(
             tracker.upcoming, model.optimizer_exists, self._weights_moved
         )
-        self._model, self._tracker, self._recorder = model, tracker, recorder
+        self._model, self._tracker, self._recorder, self._starts = model, tracker, recorder, starts
         self._first_weights: Future[Floats] | None = None
         self._passes, self._is_suspect, self._has_moved = 0, False, False
 
@@ -38,6 +41,7 @@ class Cycles:
         if self._passes == FEWEST_UNMOVED and not self.loop.updates_by_hand:
             # The optimizer may have been freed by the end, when this is judged.
             self._is_suspect = not self._weights_moved() and self.loop.optimizer_exists()
+        self._starts.note_step(step.number)
         recorder.settle_tentative(self._tracker.first_was_due)
         if step.is_due or recorder.uses_every_step:
             record = recorder.record = recorder.open(step)
@@ -71,6 +75,7 @@ class Cycles:
     def give_way(self, report_alarms: bool) -> None:
         """An optimizer has stepped after all, so the cycles were no steps."""
         self._recorder.drop()
+        self._starts.drop()
         self._tracker.restart(self.loop.first_unwritten)
         for record in self.loop.take() if report_alarms else ():
             # No update used these gradients, so write them only if they held NaN or inf.
@@ -97,6 +102,7 @@ class Cycles:
                 "holds these parameters but has not stepped. If you update them by hand, "
                 "delete it.",
             )
+        self._starts.publish()
         for record in self.loop.take():
             record.confirm(was_used=True)
             self._recorder.publish(record)

@@ -11,12 +11,15 @@ from gradlog.attachment.turns import Turns
 from gradlog.capture.model import Model, Role
 from gradlog.capture.pending import Alarm, PendingRecord
 from gradlog.capture.reading import Reading
+from gradlog.format import starts
 from gradlog.format.nonfinite import Facts
 from gradlog.format.record import GRADIENT, WEIGHT, Layout, Record
+from gradlog.format.rewinds import Rewinds
 from gradlog.format.table import Table
 from gradlog.loop.events import is_routine_overflow
 from gradlog.trouble.origin import warning
 from gradlog.writers.background import BackgroundWriter
+from gradlog.writers.earlier import may_have_logged
 from gradlog.writers.summaries import encode
 
 
@@ -25,12 +28,13 @@ class Publisher:
         self, model: Model, name: str | None, writer: BackgroundWriter, turns: Turns
     ) -> None:
         self.name, self.directory = name, writer.sink.directory
+        self.follows_another = may_have_logged(self.directory, name)
         self.written = 0
         self.role: Role | None = None  # decided by the first step
         self.is_silent = False  # another rank writes all that this one could, and needs nothing
         self._writes_nothing = False
         self._model, self._writer, self._turns = model, writer, turns
-        self._assembler = Assembler(name)
+        self._assembler, self._rewinds = Assembler(name), Rewinds(self.follows_another)
         self._early: list[Callable[[Role], bytes | None]] = []  # waiting for the role
         self._gradients_written = False
         self._first_empty: str | None = None
@@ -41,14 +45,26 @@ class Publisher:
         if self.role is None and (has_contents or record.identity):
             self.elect(record)
         if has_contents and not self._writes_nothing:
-            self.write(functools.partial(self._encode, record))
+            self.write(functools.partial(self._encode, record), is_small=False)
 
-    def write(self, job: Callable[[Role], bytes | None]) -> None:
+    def write(self, job: Callable[[Role], bytes | None], is_small: bool = True) -> None:
         role = self.role or (None if self._model.has_other_ranks() else Role())
         if role is None:
             self._early.append(job)
         elif not self.is_silent or self._model.uses_collectives:
-            self._writer.put(lambda: job(role))
+            self._writer.put(lambda: job(role), is_small)
+
+    def mark(self, start: starts.Start) -> None:
+        ranks = self._model.rank_count()
+
+        def job(role: Role) -> bytes | None:
+            shards = self._model.shard_names
+            if role.replica and not shards:
+                return None
+            rank = role.written_rank(shards)
+            return starts.encode(start._replace(model=self.name, rank=rank, ranks=ranks))
+
+        self.write(job)
 
     def later(self, seconds: float, action: Callable[[], None]) -> None:
         self._writer.call_later(seconds, lambda: self._turns.request(action, wait=False))
@@ -109,7 +125,7 @@ class Publisher:
             reading.layout,
             reading.table(),
             self.name,
-            rank=role.rank if shards or role.partial else None,
+            rank=role.written_rank(shards),
             when=pending.when if pending.parts else "backward",
             loss_scale=pending.loss_scale(),
             overflows=int(pending.overflows()),
@@ -119,7 +135,10 @@ class Publisher:
         if origin or spread:
             self._warn_nonfinite(record, reading)
         self.written += 1
-        return encode(record, self._model.options.families)
+        event = encode(record, self._model.options.families)
+        if record.when == "manual":  # those steps may come in any order
+            return event
+        return self._rewinds.announced(record.wall_time, record.step, event)
 
     def _note_emptiness(self, record: Record) -> None:
         self._gradients_written |= bool(len(record.layout.rows_of(GRADIENT)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple, Protocol
 
@@ -48,6 +48,10 @@ class Role(NamedTuple):
     rank: int = 0
     partial: bool = False  # other ranks write other parts of the model
     same_names: bool = False  # and they do so under the same names, to the same directory
+
+    def written_rank(self, shards: Collection[str]) -> int | None:
+        """The rank that its events carry, or None if they are of the whole model."""
+        return self.rank if shards or self.partial else None
 
     def label(self, model: str | None, name: str, is_shard: bool) -> str:
         """The name under which a tensor is written."""
@@ -261,6 +265,9 @@ class Model(ABC):
 
     def has_other_ranks(self) -> bool:
         return False
+
+    def rank_count(self) -> int:
+        return 1
 
     def shard_exchange(self) -> Exchange | None:
         """None unless the norms of this rank's shards are to be added to the other ranks'."""

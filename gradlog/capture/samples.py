@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gradlog.capture.reading import Names
-from gradlog.format.sketch import Floats, Ints
+from gradlog.format.sketch import Floats
 from gradlog.kernels.future import Future
 
 SAMPLE_SIZE = 128
-_GOLDEN = (5**0.5 - 1) / 2
+# A little under SAMPLE_SIZE, so that a step is not close to a whole number of rows.
+_STEPS = 126.382
 
 
-@functools.lru_cache(256)
-def places(size: int) -> Ints:
-    """Evenly spread flat indices that use no random state, and follow no row or column."""
-    if size <= SAMPLE_SIZE:
-        return np.arange(size)
-    return (np.sort(np.arange(1, SAMPLE_SIZE + 1) * _GOLDEN % 1) * size).astype(np.int64)
+@functools.lru_cache(1024)
+def places(size: int) -> range:
+    """At most SAMPLE_SIZE flat indices, evenly spaced so that a view can hold them.
+
+    A step that shared a factor with an axis would keep to a few of its columns.
+    """
+    least = 1 if size <= SAMPLE_SIZE else math.ceil(size / _STEPS)
+    steps = range(least, least * 3 // 2 + 1)[:32]
+    return range(0, size, min(steps, key=functools.partial(math.gcd, size)))
 
 
 def as_rows(sizes: Sequence[int], rows: Sequence[int], values: Floats) -> Floats:

@@ -11,16 +11,20 @@ from collections.abc import Iterator
 
 from gradlog.analysis.diagnosed import DiagnosedRun
 from gradlog.analysis.log import LogData
-from gradlog.dashboard import STATIC
-from gradlog.dashboard.columns import ALL_STEPS
-from gradlog.dashboard.views import METRICS, RunViews, View, index, to_json
+from gradlog.dashboard import STATIC, styles
+from gradlog.dashboard.catalog import Catalog
+from gradlog.dashboard.notebook import cell_output
+from gradlog.dashboard.routes import embedded
+from gradlog.dashboard.sweep import sweep
+from gradlog.dashboard.views import View, to_json
 from gradlog.format.locations import write_file
 
 LogOrRun = LogData[DiagnosedRun] | DiagnosedRun
 
 # Tensors times columns, over all runs. A cell adds about 100 bytes to the page.
 FILE_CELLS, INLINE_CELLS = 100_000, 15_000
-FEWEST_COLUMNS, MOST_COLUMNS = 10, 500
+# Each earlier attempt costs as much as a run, and a job that is often preempted has dozens.
+MOST_ATTEMPTS = 3
 
 TEMPLATE = """<!doctype html>
 <html lang="en">
@@ -44,43 +48,48 @@ def write_page(log: LogOrRun, path: str | os.PathLike[str]) -> None:
 
 
 def inline(log: LogOrRun) -> str:
-    """The page in a frame, which keeps its styles and scripts apart from the notebook's."""
-    return (
-        '<iframe title="gradlog" sandbox="allow-scripts" '
-        'style="width:100%;height:800px;border:1px solid #8884;border-radius:6px" '
-        f'srcdoc="{html.escape(_page(log, INLINE_CELLS))}"></iframe>'
-    )
+    """The HTML for a notebook's cell."""
+    return cell_output(_page(log, INLINE_CELLS), _runs(log))
+
+
+def _runs(log: LogOrRun) -> list[DiagnosedRun]:
+    return [log] if isinstance(log, DiagnosedRun) else list(log.runs.values())
 
 
 def _page(log: LogOrRun, cells: int) -> str:
     if isinstance(log, DiagnosedRun):
-        title, runs, problems = log.name, [log], []
+        title, problems = log.label, []
     else:
-        title, runs, problems = str(log.logdir), list(log.runs.values()), log.problems
-    shown = [RunViews(run) for run in runs]
-    views = [(["index"], index(shown, title, problems)), *_views(shown, cells)]
+        title, problems = str(log.logdir), log.problems
+        if globs := log.histogram_globs:
+            problems.append(f"Plain histograms were left out. Read them with histograms={globs}.")
+    catalog = Catalog(MOST_ATTEMPTS)
+    catalog.update(_runs(log))
     page = TEMPLATE.format(
         title=html.escape(title),
-        styles="".join(path.read_text("utf-8") for path in sorted(STATIC.glob("*.css"))),
+        styles=styles(),
         import_map=json.dumps({"imports": _modules()}),
-        log=base64.b64encode(gzip.compress(to_json(views).encode(), 6, mtime=0)).decode(),
+        log="\n".join(map(_packed, _parts(catalog, catalog.index(title, problems), cells))),
     )
     return page.encode(errors="replace").decode()  # a path may hold bytes that are not UTF-8
 
 
-def _views(runs: list[RunViews], cells: int) -> Iterator[tuple[list[str], View]]:
-    """Every view, under the key by which static/sources.js asks for it."""
+def _parts(catalog: Catalog, index: View, cells: int) -> Iterator[object]:
+    """The views of the whole log, and then each run's, which are unpacked when it is opened.
+
+    A run's view comes with its route, and the fields that a query must have to get it.
+    """
+    yield {"runs": catalog.names, "views": {"index": index, "sweep": sweep(catalog.latest)}}
+    runs = [catalog[name] for name in catalog.names]
     tensors = sum(len(names) for run in runs for names in run.names.values())
-    most = min(max(cells // max(tensors, 1), FEWEST_COLUMNS), MOST_COLUMNS)
-    for views in runs:
-        run = views.run.name
-        yield ["notes", run], views.notes()
-        for metric in METRICS:
-            yield ["flow", run, metric], views.flow(metric, ALL_STEPS, most)
-        for kind, names in views.names.items():
-            for name in names:
-                yield ["layer", run, kind, name], views.layer(kind, name, ALL_STEPS, most, most)
-        views.release()
+    for run in runs:
+        views = [("overview", {}, run.overview()), *embedded(run, cells // max(tensors, 1))]
+        yield [{"route": route, "fields": fields, "view": view} for route, fields, view in views]
+        run.release()
+
+
+def _packed(part: object) -> str:
+    return base64.b64encode(gzip.compress(to_json(part).encode(), 6, mtime=0)).decode()
 
 
 def _modules() -> dict[str, str]:

@@ -16,89 +16,74 @@ from tensorboard.backend.http_util import Respond
 from tensorboard.plugins.base_plugin import FrontendMetadata, TBContext, TBPlugin
 from werkzeug import Request
 
-from gradlog.dashboard import STATIC
-from gradlog.dashboard.columns import ALL_STEPS, Window
+from gradlog.analysis.roots import LogdirSpec
+from gradlog.dashboard import STATIC, styles
 from gradlog.dashboard.monitor import Monitor
-from gradlog.dashboard.views import METRICS, RunViews, View, index, to_json
+from gradlog.dashboard.routes import ROUTES, Query
+from gradlog.dashboard.views import RunViews, View, to_json
 from gradlog.format.record import PLUGIN_NAME
 
 CONTENT_TYPES = {".js": "text/javascript", ".css": "text/css"}
-# A cell is under 11 bytes and a step's figures under 120, so a response stays below 5 MB.
-MOST_CELLS = 350_000
-MOST_COLUMNS = 500
-MOST_FIGURES = 5_000
-NO_LOGDIR = (
-    "This tab reads one directory or URL. Start TensorBoard with --logdir; a directory of links "
-    "serves in place of --logdir_spec."
-)
+# Each way of reading the log that is asked for holds all its records in memory.
+MOST_READINGS = 3
+NO_LOGDIR = "This tab reads event files. Start TensorBoard with --logdir or --logdir_spec."
 
-Query = dict[str, Any]
+Answer = Callable[[Monitor, Query], View]
 
 
 class GradlogPlugin(TBPlugin):
     plugin_name = PLUGIN_NAME
 
     def __init__(self, context: TBContext) -> None:
-        self._monitor = Monitor(context.logdir) if context.logdir else None
+        logdir = context.logdir or LogdirSpec(context.flags.logdir_spec if context.flags else "")
+        self._problems = {"problems": [NO_LOGDIR]} if logdir == LogdirSpec("") else {}
+        self._monitors = functools.lru_cache(MOST_READINGS)(functools.partial(Monitor, logdir))
+
+    def _monitor(self, query: Query) -> Monitor:
+        return self._monitors(tuple(query.get("histograms", ())), bool(query.get("join")))
 
     def is_active(self) -> bool:
-        # TensorBoard also lists the tab once its own loader meets a record.
-        return self._monitor is not None and self._monitor.has_runs()
+        return self._monitor({}).has_runs()
+
+    def data_plugin_names(self) -> tuple[str, ...]:
+        """TensorBoard also lists the tab once its own loader meets data of these."""
+        return PLUGIN_NAME, "histograms"
 
     def frontend_metadata(self) -> FrontendMetadata:
-        return FrontendMetadata(es_module_path="/tab.js", disable_reload=True)
+        return FrontendMetadata(es_module_path="/tab.js")
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        routes: dict[str, Callable[[Request], Any]] = {
-            f"/{path.name}": functools.partial(_serve_file, path)
+        files: dict[str, Callable[[Request], Any]] = {
+            path.name: functools.partial(_serve_file, path)
             for path in STATIC.iterdir()
             if path.suffix in CONTENT_TYPES
         }
-        routes["/index"] = self._serve_index
-        for route, view in {"/notes": _notes, "/flow": _flow, "/layer": _layer}.items():
-            routes[route] = functools.partial(self._serve_view, view)
-        return {route: Request.application(serve) for route, serve in routes.items()}
+        files["styles.css"] = lambda request: Respond(request, styles(), "text/css")
+        answers: dict[str, Answer] = {
+            "index": lambda monitor, query: monitor.index() | self._problems,
+            "sweep": lambda monitor, query: monitor.sweep(),
+            "overview": functools.partial(_of_run, lambda run, query: run.overview()),
+            **{route: functools.partial(_of_run, view) for route, view in ROUTES.items()},
+        }
+        views = {route: functools.partial(self._serve, answer) for route, answer in answers.items()}
+        return {f"/{route}": Request.application(app) for route, app in (files | views).items()}
 
-    def _serve_index(self, request: Request) -> Any:
-        view = self._monitor.index() if self._monitor else index([], "", [NO_LOGDIR])
-        return Respond(request, to_json(view), "application/json")
-
-    def _serve_view(self, view: Callable[[RunViews, Query], View], request: Request) -> Any:
-        if self._monitor is None:
-            raise errors.NotFoundError(NO_LOGDIR)
+    def _serve(self, answer: Answer, request: Request) -> Any:
         try:
             # One JSON value, in which any name survives. A run is looked up, never made a path.
-            query = json.loads(request.args.get("query", ""))
-            with self._monitor.run(query["run"]) as run:
-                answer = view(run, query)
+            query = dict(json.loads(request.args.get("query", "{}")))
+            view = answer(self._monitor(query), query)
         except KeyError as error:
             raise errors.NotFoundError(ascii(error.args[0])) from error
         except (TypeError, ValueError) as error:
             raise errors.InvalidArgumentError(f"query: {error!a}") from error
-        return Respond(request, to_json(answer), "application/json")
+        return Respond(request, to_json(view), "application/json")
 
 
 def _serve_file(path: Path, request: Request) -> Any:
     return Respond(request, path.read_bytes(), CONTENT_TYPES[path.suffix])
 
 
-def _notes(run: RunViews, query: Query) -> View:
-    return run.notes()
-
-
-def _flow(run: RunViews, query: Query) -> View:
-    metric = query["metric"]
-    return run.flow(metric, _window(query), _most_columns(run, METRICS[metric][0]))
-
-
-def _layer(run: RunViews, query: Query) -> View:
-    kind = query["kind"]
-    return run.layer(kind, query["name"], _window(query), _most_columns(run, kind), MOST_FIGURES)
-
-
-def _window(query: Query) -> Window:
-    return float(query.get("from", ALL_STEPS[0])), float(query.get("to", ALL_STEPS[1]))
-
-
-def _most_columns(run: RunViews, kind: str) -> int:
-    return min(MOST_COLUMNS, MOST_CELLS // (len(run.names[kind]) + 1) + 1)
+def _of_run(view: Callable[[RunViews, Query], View], monitor: Monitor, query: Query) -> View:
+    with monitor.run(query["run"]) as run:
+        return view(run, query)

@@ -4,60 +4,51 @@ from __future__ import annotations
 
 import base64
 import json
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from gradlog.analysis.diagnosed import DiagnosedRun
 from gradlog.analysis.findings import SEVERITIES, Finding
-from gradlog.analysis.run import joint_norm
 from gradlog.analysis.scope import scope
-from gradlog.dashboard.columns import Columns, Window
-from gradlog.format.record import ACTIVATION, GRADIENT, UPDATE, WEIGHT, names_by_reason
-from gradlog.format.sketch import Floats
+from gradlog.dashboard.columns import View, Window
+from gradlog.dashboard.layer import layer
+from gradlog.dashboard.model import METRICS, Model, models_of
+from gradlog.dashboard.overlay import overlay
+from gradlog.dashboard.story import norm_by_columns, story
+from gradlog.format.record import GRADIENT, names_by_reason
 
-View = dict[str, Any]
-
-# Each metric's kind of tensor and statistic. static/metrics.js has their labels.
-METRICS = {
-    "rms": (GRADIENT, "rms"),
-    "norm": (GRADIENT, "norm"),
-    "absmax": (GRADIENT, "absmax"),
-    "zero_share": (GRADIENT, "zero_share"),
-    "update_ratio": (UPDATE, "update_ratio"),
-    "hidden": (ACTIVATION, "rms"),
-    "weight": (WEIGHT, "rms"),
-}
-FIGURES = ("count", "zeros", "nans", "infs", "min", "max", "mean", "norm", "rms")
+# The panel of the layer view that shows a kind of finding, if it is not the first.
+PANELS = {"starved": "slices", "imbalance": "losses"}
 RANKS = {severity: rank for rank, severity in enumerate(reversed(SEVERITIES))}  # a note is 0
 
 
 class RunViews:
     """The views of one revision of a run."""
 
-    def __init__(self, run: DiagnosedRun) -> None:
+    models: dict[str, Model]
+
+    def __init__(self, run: DiagnosedRun, earlier: RunViews | None = None) -> None:
+        """The views of an `earlier` revision spare reading a long trace again."""
         self.run = run
         self.revision = run.revision
         self.names = {kind: run.names_of(kind) for kind, _ in METRICS.values()}
+        self.names[GRADIENT] = self.names[GRADIENT] or run.trace.names
         self._findings = run.findings
-        self._stats: dict[tuple[str, str], Floats] = {}
-        # The charts are laid out by logged step, or by traced step in a run that has no record.
-        self._axis = run.steps if len(run.steps) else np.unique(run.trace.steps)
-
-    def _stat(self, metric: str, kind: str) -> Floats:
-        if (metric, kind) not in self._stats:
-            self._stats[metric, kind] = (
-                self.run.stat(metric, kind) if self.names[kind] else np.empty((len(self._axis), 0))
-            )
-        return self._stats[metric, kind]
+        self._marked = [finding.step for finding in self._findings]
+        known = earlier.models if earlier else {}
+        # A model that was attached without a name goes by "".
+        self.models = {
+            name or "": Model(run, [name], self._marked, known.get(name or ""))
+            for name in models_of(run)
+        }
 
     def release(self) -> None:
         """Frees the arrays kept for the next view."""
-        self._stats.clear()
-
-    def _nonfinite(self, kind: str) -> NDArray[np.bool_]:
-        return self._stat("nans", kind) + self._stat("infs", kind) > 0
+        vars(self).pop("_whole", None)
+        for model in self.models.values():
+            model.release()
 
     def overview(self) -> View:
         ranks = [RANKS[finding.severity] for finding in self._findings]
@@ -68,10 +59,20 @@ class RunViews:
             "steps": len(self.run.steps),
             "first": first,
             "last": last,
-            "metrics": [metric for metric, (kind, _) in METRICS.items() if self.names[kind]],
+            "metrics": [metric for metric in METRICS if self._has(metric)],
             "rank": max(ranks, default=0),
             "faults": sum(rank > 0 for rank in ranks),
         }
+
+    def _has(self, metric: str) -> bool:
+        from_trace = metric in ("norm", "change") and len(self.run.trace) > 0
+        return from_trace or bool(self.run.names_of(METRICS[metric][0]))
+
+    def outline(self) -> View:
+        """The models with their last steps, the user's scalars, and the word for an empty cell."""
+        models = [{"name": name, "last": model.last} for name, model in self.models.items()]
+        missing = "unknown" if self.run.from_histograms else "not logged"
+        return {"models": models, "scalars": self.run.scalar_tags, "missing": missing}
 
     def notes(self) -> View:
         """The findings, what they rest on, and the skipped tensors by reason."""
@@ -90,75 +91,56 @@ class RunViews:
 
     def _link(self, finding: Finding) -> View:
         """The view that shows a finding. One about a module opens a tensor that it affects."""
-        # The last column also stands for the steps that were traced after it.
-        place = {"run": self.run.name, "step": min([finding.step, *self._axis[-1:].tolist()])}
+        link = {"run": self.run.name, "step": finding.step} | self._opened_by(finding)
+        if finding.kind in PANELS:
+            link["panel"] = PANELS[finding.kind]
+        if len(self.models) > 1:
+            named = f"{link.get('layer', finding.name)}/"
+            link["model"] = max((m for m in self.models if named.startswith(f"{m}/")), default="")
+        return link
+
+    def _opened_by(self, finding: Finding) -> View:
         inside = (name for name in self.names[GRADIENT] if name.startswith(f"{finding.name}."))
         for name in (finding.name, *inside, *finding.tensors):
-            for metric in ("rms", "hidden"):
+            for metric in filter(self._has, ("rms", "norm", "hidden")):
                 if name in self.names[METRICS[metric][0]]:
-                    return place | {"layer": name, "metric": metric}
-        known = finding.name in self.run.grid().column
-        return place | ({"layer": finding.name} if known else {})
+                    return {"layer": name, "metric": metric}
+        return {"layer": finding.name} if finding.name in self.run.grid().column else {}
 
-    def flow(self, metric: str, window: Window, most: int) -> View:
-        """The heat map and the global norm, in at most `most` columns."""
-        kind, statistic = METRICS[metric]
-        columns = Columns(self._axis, window, most)
-        return {
-            "kind": kind,
-            "names": self.names[kind],
-            "norm": self._norm(columns),
-            **columns.span,
-            **columns.extremes(self._stat(statistic, kind), self._nonfinite(kind)),
-        }
+    def story(self, model: str, window: Window, most: int) -> View:
+        return story(self.models[model], window, most)
 
-    def _norm(self, columns: Columns) -> View:
-        """The global norm. A logged step stands for the traced ones since the one before it."""
-        high = joint_norm(self._stat("norm", GRADIENT))
-        low, nonfinite = high.copy(), self._nonfinite(GRADIENT).sum(axis=1) > 0
-        firsts, lasts = self._axis.astype(np.float64), self._axis.astype(np.float64)
-        trace = self.run.trace
-        # A scaler's overflows are routine, and are not drawn as trouble.
-        drawn = ~(trace.skipped & trace.any_nonfinite)
-        if drawn.any():
-            steps, bad = trace.steps[drawn], trace.any_nonfinite[drawn]
-            norms = np.where(bad, np.nan, trace.global_norm[drawn])
-            places = np.searchsorted(self._axis[:-1], steps)
-            places, starts = np.unique(places, return_index=True)
-            high[places], low[places] = (one.reduceat(norms, starts) for one in (np.fmax, np.fmin))
-            nonfinite[places] |= np.logical_or.reduceat(bad, starts)
-            firsts[places], lasts[places] = steps[starts], np.maximum.reduceat(steps, starts)
-        return {
-            "high": columns.extremes(high, nonfinite)["high"],
-            "low": columns.extremes(low, nonfinite)["low"],
-            "firsts": -columns.highest(-firsts),
-            "lasts": columns.highest(lasts),
-            "traced": bool(drawn.any()),
-        }
+    def scalar(self, tag: str, window: Window, most: int) -> View:
+        longest = max(self.models.values(), key=lambda model: model.last)
+        return overlay(self.run.scalar_points(tag), longest).view(window, most, self._marked)
+
+    def flow(self, metric: str, window: Window, most: int, model: str | None = None) -> View:
+        """A model's heat map, in at most `most` columns.
+
+        With no model it is that of the whole run's records, together with the global norm.
+        """
+        kind = METRICS[metric][0]
+        if model is not None:
+            cells = self.models[model].cells(metric, window, most)
+            return {"kind": kind, "names": self.models[model].names(kind), **cells.view()}
+        whole = self._whole
+        if len(self.run.steps):
+            names, cells = whole.records.names[kind], whole.logged(metric, window, most)
+        else:
+            names, cells = whole.names(kind), whole.cells(metric, window, most)
+        norm = norm_by_columns(whole, window, cells.lasts)
+        return {"kind": kind, "names": names, "norm": norm, **cells.view()}
+
+    @cached_property
+    def _whole(self) -> Model:
+        first, *others = self.models.values()
+        return Model(self.run, models_of(self.run), self._marked) if others else first
 
     def layer(self, kind: str, name: str, window: Window, most: int, most_figures: int) -> View:
-        """One tensor's octaves in at most `most` columns, and its most extreme steps' figures."""
-        steps, place = self.run.steps, self.names[kind].index(name)
-        figures = {metric: self._stat(metric, kind)[:, place] for metric in FIGURES}
-        figures["absmax"] = np.maximum(abs(figures["min"]), abs(figures["max"]))
-        figures["step"] = steps.astype(np.float64)
-        severity = np.where(figures["nans"] + figures["infs"] > 0, np.inf, figures["absmax"])
-        peaks = Columns(steps, window, most_figures).peaks(severity)
-
-        exponents, counts = self.run.octaves(name, kind)
-        columns = Columns(steps, window, most)
-        shares = columns.highest(counts / np.fmax(figures["count"], 1)[:, None])
-        return {
-            "exponent": int(exponents[0]) if len(exponents) else 0,
-            "octaves": len(exponents),
-            "shares": shares.astype(np.float32),
-            "figures": {metric: values[peaks] for metric, values in figures.items()},
-            **columns.span,
-        }
-
-
-def index(runs: list[RunViews], logdir: str, problems: list[str]) -> View:
-    return {"logdir": logdir, "problems": problems, "runs": [run.overview() for run in runs]}
+        for model in self.models.values():
+            if name in model.names(kind) or (kind == GRADIENT and name in model.trace.names):
+                return layer(model, kind, name, window, most, most_figures)
+        raise ValueError(f"no {kind} named {name!r}")
 
 
 def to_json(view: Any) -> str:

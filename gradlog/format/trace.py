@@ -11,6 +11,7 @@ import json
 import math
 import struct
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradlog.format import wire
+from gradlog.format.rewinds import Rewinds
 from gradlog.format.sketch import Floats, Ints
 from gradlog.format.unpack import Unreadable, inflate
 
@@ -121,32 +123,39 @@ class _Stream:
 class TraceEncoder:
     """Use one for all the batches that go to a run, from one thread at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_have_points: bool = False) -> None:
+        """`may_have_points` if an earlier logger may have written the stock scalars."""
         self._stream = functools.lru_cache(_MOST_SOURCES)(_Stream)
         self._last_drawn: dict[str, int] = {}
+        self._rewinds = defaultdict[str, Rewinds](lambda: Rewinds(may_have_points))
 
     def encode(self, batch: TraceBatch, scalars: bool) -> bytes:
         """The framed events of one batch, with stock scalars for each step if `scalars` is set."""
         if not len(batch.steps):
             return b""
         steps, times = batch.steps.tolist(), batch.wall_times.tolist()
-        packed = _pack(batch, self._stream(Source(batch.model, batch.rank, batch.names)))
-        drawn = self._scalars(batch) if scalars else {}
-        # The last row's scalars share the batch's event, which keeps a batch of one row small.
-        last = [wire.tensor_value(TRACE_TAG, packed), *drawn.pop(len(steps) - 1, [])]
-        events = [wire.summary_event(times[row], steps[row], own) for row, own in drawn.items()]
-        return b"".join([*events, wire.summary_event(times[-1], steps[-1], last)])
-
-    def _scalars(self, batch: TraceBatch) -> dict[int, list[bytes]]:
-        """The summary values by row, for the first update of each step."""
         scope = f"/{batch.model}" if batch.model else ""
         scope += f"/rank{batch.rank}" if batch.rank is not None else ""
+        packed = _pack(batch, self._stream(Source(batch.model, batch.rank, batch.names)))
+        drawn, last = self._scalars(batch, scope) if scalars else {}, len(steps) - 1
+        # The last row's scalars share the batch's event, which keeps a batch of one row small.
+        values = drawn | {last: [wire.tensor_value(TRACE_TAG, packed), *drawn.get(last, [])]}
+        rewinds, events = self._rewinds[scope], []
+        for row, own in values.items():
+            event = wire.summary_event(times[row], steps[row], own)
+            events.append(
+                rewinds.announced(times[row], steps[row], event) if row in drawn else event
+            )
+        return b"".join(events)
+
+    def _scalars(self, batch: TraceBatch, scope: str) -> dict[int, list[bytes]]:
+        """The summary values by row, for the first update of each step."""
         firsts = np.flatnonzero((batch.parts == 0) & (batch.flags & UNNUMBERED == 0))
-        rows = dict(zip(batch.steps[firsts].tolist(), firsts.tolist()))
-        if scope in self._last_drawn:
-            rows.pop(self._last_drawn[scope], None)
-        if rows:
-            self._last_drawn[scope] = next(reversed(rows))
+        steps = batch.steps[firsts].tolist()
+        before = [self._last_drawn.get(scope), *steps]
+        rows = [row for row, step, last in zip(firsts.tolist(), steps, before) if step != last]
+        if steps:
+            self._last_drawn[scope] = steps[-1]
         totals = np.where((batch.norms != MISSING).any(axis=1), global_norms(batch.norms), np.nan)
         numbers = np.column_stack([batch.loss, totals, batch.clip]).tolist()
         return {
@@ -155,7 +164,7 @@ class TraceEncoder:
                 for tag, number in zip(SCALAR_TAGS, numbers[row])
                 if math.isfinite(number)
             ]
-            for row in rows.values()
+            for row in rows
             if any(map(math.isfinite, numbers[row]))
         }
 

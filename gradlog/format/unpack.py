@@ -44,8 +44,8 @@ class Listed(NamedTuple):
 
     name: str
     row: int = -1
-    shape: tuple[int, ...] = ()
-    dtype: str = ""
+    shape: tuple[int, ...] | None = ()  # both are None for a plain histogram
+    dtype: str | None = ""
     skip: Skip | None = None
 
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, TypeVar
 
 from gradlog.format.framing import frame
 from gradlog.format.record import PLUGIN_NAME, RECORD_TAG
@@ -22,6 +22,8 @@ _FIXED_WIDTHS = {DOUBLE: 8, FLOAT: 4}
 TAG_START = f"{PLUGIN_NAME}/".encode()
 # The first tag is at most this far into its frame: header, time, step and three field openings.
 TAG_REACH = 64
+
+Message = TypeVar("Message", bytes, memoryview)
 
 
 class PackedRecord(NamedTuple):
@@ -86,8 +88,8 @@ def summary_event(wall_time: float, step: int, values: list[bytes]) -> bytes:
     return _event(wall_time, _integer(2, step), _opening(5, sum(map(len, values))), *values)
 
 
-def version_event(wall_time: float) -> bytes:
-    return _event(wall_time, _bytes(3, b"brain.Event:2"))
+def version_event(wall_time: float, version: int = 2) -> bytes:
+    return _event(wall_time, _bytes(3, b"brain.Event:%d" % version))
 
 
 def _event(wall_time: float, *fields: bytes) -> bytes:
@@ -107,16 +109,19 @@ def packed_record(
         value = field(field(message, 5), 1)
         if (tag := bytes(field(value, 1))) not in tags:
             return None
-        step = _read_varint(field(message, 2) or memoryview(b"\0"), 0)[0]
         (wall_time,) = struct.unpack("<d", field(message, 1) or bytes(8))
-        signed_step = (step + 2**63) % 2**64 - 2**63
-        return PackedRecord(signed_step, wall_time, field(field(value, 8), 8), tag)
+        return PackedRecord(signed(field(message, 2)), wall_time, field(field(value, 8), 8), tag)
     except (IndexError, KeyError, struct.error):  # not a protobuf message
         return None
 
 
 def field(message: memoryview, number: int) -> memoryview:
     """The bytes of a protobuf field's first occurrence; none if it is absent."""
+    return next((content for found, content in fields(message) if found == number), message[:0])
+
+
+def fields(message: Message) -> Iterator[tuple[int, Message]]:
+    """The number and the bytes of each field of a protobuf message."""
     at = 0
     while at < len(message):
         key, start = _read_varint(message, at)
@@ -127,12 +132,20 @@ def field(message: memoryview, number: int) -> memoryview:
             at = start + length
         else:
             at = start + _FIXED_WIDTHS[key & 7]
-        if key >> 3 == number:
-            return message[start:at]
-    return message[:0]
+        yield key >> 3, message[start:at]
 
 
-def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
+def signed(varint: bytes | memoryview) -> int:
+    """The int64 that a field holds. An absent field is 0."""
+    number = 0
+    for byte in reversed(varint):
+        number = number << 7 | byte & 0x7F
+    return number if number < 2**63 else (number + 2**63) % 2**64 - 2**63
+
+
+def _read_varint(message: bytes | memoryview, at: int) -> tuple[int, int]:
+    if message[at] < 0x80:
+        return message[at], at + 1
     number = 0
     for place in range(10):
         number |= (message[at + place] & 0x7F) << 7 * place

@@ -90,7 +90,7 @@ class CheckpointCut:
     """A reentrant checkpoint has no input that requires grad, so its layers get no gradient."""
 
 
-class Strangers(NamedTuple):
+class OtherLeaves(NamedTuple):
     """The tensors that a pass gives gradients to, and that are not the model's parameters."""
 
     are_present: bool = False
@@ -104,7 +104,7 @@ class Strangers(NamedTuple):
 class BackwardBegins:
     """A backward pass that reaches the model is about to run."""
 
-    strangers: Callable[[], Strangers] = Strangers  # it walks the whole graph
+    other_leaves: Callable[[], OtherLeaves] = OtherLeaves  # it walks the whole graph
 
 
 @dataclass(slots=True)

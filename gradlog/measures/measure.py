@@ -75,6 +75,7 @@ class Outlet(Protocol):
 
     name: str | None
     directory: str
+    follows_another: bool  # an earlier logger may have written this model's steps there
 
     def write(self, job: Callable[[Role], bytes | None]) -> None:
         """Runs `job` on the writer's thread, in order with the records."""
@@ -104,7 +105,7 @@ class Measure:
         def encode(role: Role) -> bytes | None:
             if role.replica or (found := values()) is None:
                 return None
-            rank = role.rank if role.partial else None
+            rank = role.written_rank(self.model.shard_names)
             return observations.encode(kind, step, wall_time, model, rank, found)
 
         self.outlet.write(encode)

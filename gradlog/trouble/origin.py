@@ -146,7 +146,7 @@ def _inferred(facts: Facts) -> Origin:
     if facts.loss_is_finite is False:
         if facts.weights is None:
             return _unplaced(facts, "The loss was not finite either, and the layer cannot be told")
-        reason = "The loss was not finite and the weights were, so it was made in the forward pass"
+        reason = "The weights were finite but the loss was not, so it was made in the forward pass"
         return _unplaced(facts, f"{reason}, in a layer that cannot be told", FORWARD)
     last_layer = [name for name in tensors if layer_of(name) == layer_of(tensors[-1])]
     in_last_layer = [name in bad for name in last_layer]

@@ -33,6 +33,14 @@ SPIKE_ADVICE = (
     "repeats, lower the learning rate."
 )
 GROWTH_ADVICE = "Lower the learning rate or add warm-up, and clip the gradient norm."
+# What takes the place of that advice if the loop has clipped the rise.
+ONCE_CLIPPED = {
+    SPIKE_ADVICE: (
+        "Clipping held this update back. Look at that step's batch for outliers or bad labels. If "
+        "it repeats, lower the learning rate."
+    ),
+    GROWTH_ADVICE: "Lower the learning rate or add warm-up. Clipping only hides the growth.",
+}
 _ROUTINE_ADVICE = "Nothing, if some steps are meant to have another loss or other data."
 
 
@@ -235,5 +243,5 @@ def rise_in_words(level: float, peak: float, peak_step: int | None) -> str:
     """`peak_step` is None for a spike of one step."""
     ratio = times(peak / level)
     if peak_step is None:
-        return f"spiked to {peak:.3g}, {ratio} its usual {level:.3g}."
+        return f"spiked to {peak:.3g}, which is {ratio} its usual {level:.3g}."
     return f"grew {ratio}, from {level:.3g} to {peak:.3g} at step {peak_step}."

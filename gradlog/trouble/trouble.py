@@ -19,3 +19,8 @@ class Trouble(NamedTuple):
     evidence: dict[str, float]
     is_ongoing: bool  # at the last update that had finite gradients
     gradients_rose: bool = True
+
+    @property
+    def is_loss_alone(self) -> bool:
+        """Whether the loss rose with no rise in the gradients or the rate."""
+        return not self.gradients_rose and "rate_step" not in self.evidence

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from gradlog.writers.sinks import open_sink
 from gradlog.writers.worker import Worker
 
 DEPTH = 4
+# One checked step makes several small jobs, which must not make training wait for the device.
+MOST_SMALL = 60
 
 # Waits for the device and returns framed events, or None if there is nothing to write.
 Job = Callable[[], bytes | None]
@@ -24,6 +27,7 @@ class BackgroundWriter:
         self.outbox = Outbox(self.sink, notices)
         self._worker = Worker("gradlog-writer", notices.fault)
         self._process = os.getpid()
+        self._small: deque[Job] = deque()  # those that have not begun
 
     @property
     def failed(self) -> bool:
@@ -35,9 +39,11 @@ class BackgroundWriter:
         """A forked child must not write, or wait on locks and threads that it does not have."""
         return os.getpid() != self._process
 
-    def put(self, job: Job) -> None:
+    def put(self, job: Job, is_small: bool = False) -> None:
         if not self.failed:
-            self._worker.put(functools.partial(self._encode, job))
+            if is_small:
+                self._small.append(job)
+            self._worker.put(functools.partial(self._encode, job, is_small))
 
     def call_later(self, seconds: float, action: Callable[[], None]) -> None:
         """Runs `action` on the writer's thread. It must not wait for that thread."""
@@ -46,7 +52,7 @@ class BackgroundWriter:
 
     def hold_back(self) -> None:
         """Waits while the queue is full, so that slow encoding costs time and not memory."""
-        self._worker.wait(DEPTH, lambda: self.failed)
+        self._worker.wait(DEPTH + min(len(self._small), MOST_SMALL), lambda: self.failed)
 
     def flush(self) -> None:
         """Returns once every job so far is in the file, or the store has failed or hangs."""
@@ -61,6 +67,8 @@ class BackgroundWriter:
         self._worker.stop(0.0 if self.failed else PATIENCE_SECONDS)
         self.outbox.stop()
 
-    def _encode(self, job: Job) -> None:
+    def _encode(self, job: Job, is_small: bool) -> None:
+        if is_small:
+            self._small.popleft()
         if (events := job()) is not None:
             self.outbox.add(events)

@@ -289,9 +289,8 @@ def test_a_log_of_layers_alone_is_checked_for_nan(judge):
     assert judge(lambda s: layers, [0]) == [("nonfinite", "error", "b", 0)]
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("seed", range(60))
-def test_any_log_gives_well_formed_findings(judge, tmp_path, seed):
+def random_log(seed):
+    """A dict of steps to tensors, which hold more oddities the higher the seed."""
     rng = np.random.default_rng(seed)
     sizes = 10.0 ** rng.uniform(-20, 5, rng.integers(1, 7))
     oddities = [0.0, np.nan, 1e12, 1e-12, *map(skip, ("no_gradient", "not_updated", "frozen"))]
@@ -304,11 +303,20 @@ def test_any_log_gives_well_formed_findings(judge, tmp_path, seed):
                 own[name] = own[name] * oddity if isinstance(oddity, float) else oddity
         return own
 
-    steps = SPARSE[: rng.integers(1, 15)]
-    judge(tensors, steps)
-    for finding in find(read(tmp_path)["."]):
-        assert finding.step in steps
-        assert finding.name in finding.tensors
-        assert set(finding.tensors) <= set(plan)
-        assert np.isfinite(list(finding.evidence.values())).all()
-        assert (finding.severity == "error") == (finding.kind == "nonfinite")
+    return {step: tensors(step) for step in SPARSE[: rng.integers(1, 15)]}
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_log_gives_well_formed_findings(tmp_path):
+    kinds = set()
+    for seed in range(60):
+        steps = random_log(seed)
+        write(tmp_path / str(seed), steps)
+        for finding in find(read(tmp_path / str(seed))["."]):
+            assert finding.step in steps, seed
+            assert finding.name in finding.tensors, seed
+            assert set(finding.tensors) <= set(steps[0]), seed
+            assert np.isfinite(list(finding.evidence.values())).all(), seed
+            assert (finding.severity == "error") == (finding.kind == "nonfinite"), seed
+            kinds.add(finding.kind)
+    assert kinds >= {"nonfinite", "exploding", "vanishing", "dead", "no_gradient"}

@@ -1,7 +1,4 @@
-import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,15 +7,14 @@ from gradlog import read
 from gradlog.analysis.reader import Log
 from gradlog.format import wire
 from gradlog.format.record import ACTIVATION, UPDATE, WEIGHT, skip
+from tests.support.event_files import FILE, append, read_bytes
 from tests.support.logs import entries, event, write
 from tests.support.oracle import random_values
-
-FILE = "events.out.tfevents.1.host"
+from tests.support.processes import run_python
 
 
 def run_of(directory, *events):
-    (directory / FILE).write_bytes(b"".join(events))
-    return read(directory)["."]
+    return read_bytes(directory, *events)["."]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -139,8 +135,7 @@ def test_refresh_reads_only_what_is_new(tmp_path):
     assert run.revision == revision
 
     added, calls = event(1, {"w": [2.0]}), []
-    with log.files[0].open("ab") as file:
-        file.write(added)
+    append(log.files[0], added)
     assert log.refresh(lambda done, total: calls.append((done, total)))
     assert set(calls) == {(len(added), len(added))}
     assert run.revision > revision
@@ -191,4 +186,4 @@ def test_reading_and_reporting_load_no_framework_and_no_protobuf(tmp_path):
         "heavy = {'torch', 'mxnet', 'numba', 'tensorboard', 'google.protobuf', 'pandas'}\n"
         "assert not heavy & set(sys.modules), heavy & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script, os.fspath(tmp_path)], check=True, timeout=60)
+    run_python(script, tmp_path)

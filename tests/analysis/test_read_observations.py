@@ -1,19 +1,17 @@
 """Observations of version 1 open in every release, and those that cannot be read cost no other."""
 
 import json
-import shutil
 import zlib
-from pathlib import Path
 
 import pytest
 
 import gradlog
-from gradlog.format import wire
 from gradlog.format.observations import OBSERVATION_TAG
+from tests.support.event_files import FIXTURES, read_fixture_with
 
-# Eight stacked experts of which two get tokens, a head with a rate of zero, two losses, and no
-# zero_grad, logged at every third of 16 steps.
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "observation_version_1"
+# The run has eight stacked experts of which two get tokens, a head with a rate of zero, two losses
+# and no zero_grad. Every third of its 16 steps is logged.
+FIXTURE = "observation_version_1"
 FINDINGS = [
     ("starved", "moe/experts", 0),
     ("stalled", "moe/head.weight", 0),
@@ -27,7 +25,7 @@ def findings_of(log):
 
 
 def test_the_fixture_opens_whole():
-    log = gradlog.read(FIXTURE)
+    log = gradlog.read(FIXTURES / FIXTURE)
     run = log["."]
     assert (findings_of(log), log.problems) == (FINDINGS, [])
     assert run.slices("moe/experts")[0] == pytest.approx([0.0783754, 0.0775474, 0, 0, 0, 0, 0, 0])
@@ -45,9 +43,6 @@ def packed(**changes):
     [(packed(), None), (packed(version=2), "version 2 is newer"), (b"junk", "was left out")],
 )
 def test_an_unknown_or_damaged_observation_costs_nothing_else(tmp_path, content, problem):
-    (path,) = shutil.copytree(FIXTURE, tmp_path / "run").iterdir()
-    with path.open("ab") as file:
-        file.write(wire.summary_event(2e9, 3, [wire.tensor_value(OBSERVATION_TAG, content)]))
-    log = gradlog.read(path.parent)
+    log = read_fixture_with(FIXTURE, tmp_path, OBSERVATION_TAG, content, step=3)
     assert findings_of(log) == FINDINGS
     assert [problem in each for each in log.problems] == [True] * bool(problem)

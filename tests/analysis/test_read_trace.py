@@ -2,6 +2,7 @@
 
 import json
 import struct
+import time
 import tracemalloc
 import zlib
 
@@ -15,10 +16,11 @@ from gradlog.analysis.rules.history import histories
 from gradlog.cli import main
 from gradlog.format import nonfinite, wire
 from gradlog.format.trace import HAS_LOSS, MISSING, SKIPPED, TRACE_TAG, UNNUMBERED, TraceEncoder
+from tests.support.event_files import append, read_bytes
 from tests.support.logs import batch, event, split, write, write_trace
 
 NAN, INF = np.nan, np.inf
-ATTEMPT = SKIPPED | UNNUMBERED
+OVERFLOWED = SKIPPED | UNNUMBERED
 
 
 @pytest.fixture(params=["in memory", "on disk"], autouse=True)
@@ -36,7 +38,7 @@ def trace_of(directory, *written):
     return log["."].trace
 
 
-def close(found, wanted):
+def assert_close(found, wanted):
     assert_allclose(found, wanted, rtol=2e-4)
 
 
@@ -46,13 +48,8 @@ def events_of(rows, size):
     return [encoder.encode(one, scalars=False) for one in split(whole, size)]
 
 
-def read_bytes(directory, *parts):
-    (directory / "events.out.tfevents.1").write_bytes(b"".join(parts))
-    return read(directory)
-
-
 def framed(packed, tag=TRACE_TAG, step=500):
-    return wire.summary_event(1.0, step, [wire.tensor_value(tag, packed)])
+    return wire.summary_event(time.time(), step, [wire.tensor_value(tag, packed)])
 
 
 def content_of(framed_event):
@@ -72,9 +69,9 @@ def test_every_column_comes_back(tmp_path, size):
     whole = batch(norms, -3, lr=lr, clip=rng.random(100), **columns)
     found = trace_of(tmp_path, *split(whole, size))
     assert (found.steps.tolist(), found.names) == (list(range(-3, 97)), list(whole.names))
-    close(found.norm, norms)
-    close(found.global_norm, np.hypot.reduce(norms, axis=1))
-    close(found.clip, whole.clip)
+    assert_close(found.norm, norms)
+    assert_close(found.global_norm, np.hypot.reduce(norms, axis=1))
+    assert_close(found.clip, whole.clip)
     for name, values in (columns | {"lr": lr}).items():
         np.testing.assert_array_equal(getattr(found, name), values)
 
@@ -86,8 +83,8 @@ def test_missing_and_nonfinite_norms_are_told_apart(tmp_path):
     found = trace_of(
         tmp_path, batch(norms, flags=[HAS_LOSS, HAS_LOSS, 0, 0, 0], loss=[1, *[NAN] * 4])
     )
-    close(found.norm[:4], [[3, NAN], [NAN, 0], [INF, 1], [NAN, NAN]])
-    close(found.global_norm[:4], [3, NAN, INF, NAN])
+    assert_close(found.norm[:4], [[3, NAN], [NAN, 0], [INF, 1], [NAN, NAN]])
+    assert_close(found.global_norm[:4], [3, NAN, INF, NAN])
     assert np.argwhere(found.nonfinite).tolist() == [[1, 0], [2, 0]]
     assert found.any_nonfinite.tolist() == [False, True, True, False, False]
     assert found.has_loss.tolist() == [True, True, False, False, False]
@@ -102,15 +99,14 @@ def test_an_old_log_has_an_empty_trace(tmp_path):
 
 
 def test_the_data_frame_has_a_row_for_each_update(tmp_path):
-    pytest.importorskip("pandas")
     frame = trace_of(tmp_path, batch([[3, 4]] * 2, names=["loss", "b"], loss=[5, 6])).to_pandas()
     wanted = {"step": 1, "loss": 6, "global_norm": 5, "lr/0": 0.1, "norm/loss": 3, "norm/b": 4}
     assert len(frame) == 2
     assert {key: frame[key][1] for key in wanted} == wanted
 
 
-def test_attempts_are_apart_and_trailing_ones_are_counted(tmp_path, capsys):
-    flags, steps = [0, ATTEMPT, 0, ATTEMPT, ATTEMPT], [0, 1, 1, 2, 2]
+def test_skipped_updates_are_apart_and_trailing_ones_are_counted(tmp_path, capsys):
+    flags, steps = [0, OVERFLOWED, 0, OVERFLOWED, OVERFLOWED], [0, 1, 1, 2, 2]
     norms = [[1], [INF], [2], [INF], [NAN]]
     written = batch(norms, steps=steps, flags=flags, parts=[0, 0, 0, 0, 1], loss_scale=8.0)
     found = trace_of(tmp_path, written)
@@ -123,7 +119,7 @@ def test_attempts_are_apart_and_trailing_ones_are_counted(tmp_path, capsys):
 
 
 def test_a_run_whose_every_update_was_skipped_is_reported(tmp_path, capsys):
-    write_trace(tmp_path, batch([[INF]] * 9, steps=0, parts=np.arange(9), flags=ATTEMPT))
+    write_trace(tmp_path, batch([[INF]] * 9, steps=0, parts=np.arange(9), flags=OVERFLOWED))
     assert main(["report", str(tmp_path), "--json", "--html", str(tmp_path / "page.html")]) == 0
     (run,) = json.loads(capsys.readouterr().out)["runs"]
     assert (run["overflows"], run["logged_steps"], run["tensors"]) == (9, 0, [])
@@ -134,12 +130,12 @@ def test_updates_that_share_a_step_are_all_kept(tmp_path):
     assert (found.steps.tolist(), found.norm[:, 0].tolist()) == ([5, 5, 6], [1, 2, 3])
 
 
-def test_a_resumed_run_replaces_its_rows_and_the_attempts_between_them(tmp_path):
-    first = batch([[1]] * 5, steps=[0, 1, 2, 2, 3], flags=[0, 0, ATTEMPT, 0, 0], wall_times=1.0)
+def test_a_resumed_run_abandons_its_later_rows_and_the_skips_between_them(tmp_path):
+    first = batch([[1]] * 5, steps=[0, 1, 2, 2, 3], flags=[0, 0, OVERFLOWED, 0, 0], wall_times=1.0)
     again = batch([[2, 2]] * 2, 1, names=["new", "0.weight"], lr=[[1, 2]] * 2, wall_times=2.0)
     found = trace_of(tmp_path, again, first)
-    close(found.norm, [[NAN, 1], [2, 2], [2, 2], [NAN, 1]])
-    close(found.lr, [[0.1, NAN], [1, 2], [1, 2], [0.1, NAN]])
+    assert_close(found.norm, [[NAN, 1], [2, 2], [2, 2]])
+    assert_close(found.lr, [[0.1, NAN], [1, 2], [1, 2]])
     assert (found.names, found.skipped_updates) == (["new", "0.weight"], 0)
 
 
@@ -147,8 +143,8 @@ def test_models_are_merged_by_step_and_can_be_had_apart(tmp_path):
     first = batch([[3]] * 2, names=["g/w"], model="g", loss=1.0, clip=0.5)
     found = trace_of(tmp_path, first, batch([[4]] * 2, 1, names=["d/w"], model="d", loss=2.0))
     assert (found.models, found.names) == (["g", "d"], ["g/w", "d/w"])
-    close(found.global_norm, [3, 5, 4])
-    close(found.clip, [0.5, np.hypot(1.5, 4) / 5, 1])
+    assert_close(found.global_norm, [3, 5, 4])
+    assert_close(found.clip, [0.5, np.hypot(1.5, 4) / 5, 1])
     assert found.loss.tolist() == [1, 1, 2]
     own = found.of_model("d")
     assert (own.steps.tolist(), own.names, own.loss.tolist()) == ([1, 2], ["d/w"], [2, 2])
@@ -168,8 +164,7 @@ def test_refresh_follows_a_growing_trace_and_leaves_the_old_one_as_it_was(tmp_pa
     events = events_of(12, 2)
     log = read_bytes(tmp_path, *events[:3])
     earlier = log["."].trace
-    with log.files[0].open("ab") as file:
-        file.write(b"".join(events[3:]))
+    append(log.files[0], *events[3:])
     assert (log.refresh(), log.refresh()) == (True, False)
     assert log["."].trace.norm[:, 0].tolist() == list(range(1, 13))
     assert earlier.norm[:, 0].tolist() == list(range(1, 7))
@@ -184,7 +179,7 @@ def test_a_deleted_file_is_forgotten_and_never_gives_wrong_norms(tmp_path, norms
         assert earlier.norm.shape == (4, 2)
     else:
         with pytest.raises(OSError, match="deleted or replaced"):
-            print(earlier.norm)
+            _ = earlier.norm
     assert (log.refresh(), log.runs) == (True, {})
 
 
@@ -205,8 +200,7 @@ def test_rows_wait_for_a_later_copy_of_their_names(tmp_path):
     log = read_bytes(tmp_path, *events[2:10])
     assert log.runs == {}
     assert log.problems == ["run .: no batch names the tensors of 8 rows of the trace"]
-    with log.files[0].open("ab") as file:
-        file.write(b"".join(events[10:]))
+    append(log.files[0], *events[10:])
     assert log.refresh()
     assert (log["."].trace.steps.tolist(), log.problems) == (list(range(2, 60)), [])
 

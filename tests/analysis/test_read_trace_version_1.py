@@ -1,17 +1,16 @@
 """A committed log that every later gradlog must still open. Never write it again.
 
-The logger made it from 41 attempts of SGD on Linear, Tanh, Linear, with two parameter groups, a
+The logger made it from 41 updates of SGD on Linear, Tanh, Linear, with two parameter groups, a
 loss scaler and clipping to 4. The sixth overflowed, and step 30 had a penalty on the first weight.
 """
-
-from pathlib import Path
 
 from numpy.testing import assert_allclose
 
 from gradlog import read
+from tests.support.event_files import FIXTURES
 
-LOGDIR = Path(__file__).parents[1] / "fixtures" / "trace_version_1"
-# The loss and the result of `clip_grad_norm_` at these steps, as PyTorch gave them during that run.
+LOGDIR = FIXTURES / "trace_version_1"
+# During that run, PyTorch gave these losses and results of `clip_grad_norm_` at these steps.
 STEPS = [0, 30, 39]
 LOSSES = [6.911865711212158, 947.80517578125, 0.18613070249557495]
 NORMS = [5.882538795471191, 1224.879150390625, 0.9540350437164307]

@@ -4,15 +4,14 @@ PyTorch's SummaryWriter made it from four SGD steps (rate 0.1) of Linear, Tanh, 
 option on: three steps under a loss scale of 1,024, then one with a NaN in the first weight.
 """
 
-from pathlib import Path
-
 import numpy as np
 
 from gradlog import read
 from gradlog.analysis.findings import find
+from tests.support.event_files import FIXTURES
 
-LOGDIR = Path(__file__).parents[1] / "fixtures" / "version_1"
-# Taken from `.grad` by PyTorch during that run.
+LOGDIR = FIXTURES / "version_1"
+# PyTorch took these from `.grad` during that run.
 NORMS = [
     [0.06531277892166877, 0.595420529347606, 1.2333687543869019],
     [0.04632324384414911, 0.451551023142177, 0.9356992840766907],

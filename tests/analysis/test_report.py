@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from gradlog.analysis.report import sparkline
-from gradlog.cli import main
+from gradlog.analysis.report.tensors import sparkline
 from gradlog.format import wire
 from gradlog.format.record import skip
 from tests.support.logs import write
@@ -17,8 +16,7 @@ LONG = "base_model.model.transformer.h.11.attn.c_attn.lora_A.default.weight"
 
 
 @pytest.fixture
-def logdir(tmp_path, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
+def logdir(tmp_path):
     steady = {step: {LONG: [0.3, 0.4], "b": [0.0, 1.0], "f": skip("frozen")} for step in range(20)}
     write(tmp_path / "healthy", steady, overflows=2)
     write(tmp_path / "unused", {0: {"w": [1.0], "spare": skip("no_gradient")}})
@@ -26,13 +24,8 @@ def logdir(tmp_path, monkeypatch):
     return tmp_path
 
 
-def report(capsys, *arguments):
-    status = main(["report", *map(str, arguments)])
-    return status, *capsys.readouterr()
-
-
-def test_findings_come_first_and_everything_fits_80_columns(logdir, capsys):
-    status, out, err = report(capsys, logdir)
+def test_findings_come_first_and_everything_fits_80_columns(logdir, command):
+    status, out, err = command("report", logdir)
     assert (status, err) == (0, "")
     assert out.startswith("error: nonfinite in")
     assert out.index("warning: no_gradient in spare at step 0 of run unused") < out.index("Run ")
@@ -44,20 +37,20 @@ def test_findings_come_first_and_everything_fits_80_columns(logdir, capsys):
     assert out.endswith("Run healthy: no findings\nRun sick: 1 error\nRun unused: 1 warning\n")
 
 
-def test_long_names_give_their_shared_start_to_the_heading(logdir, capsys):
+def test_long_names_give_their_shared_start_to_the_heading(logdir, command):
     write(logdir / "lora", {0: {LONG: [1.0], LONG.replace("11", "12"): [1.0]}})
-    out = report(capsys, logdir / "lora")[1]
+    out = command("report", logdir / "lora")[1]
     assert "gradient base_model.model.transformer.h.* " in out
     assert "\n12.attn.c_attn.lora_A.default.weight " in out
 
 
-def test_brief_leaves_out_the_tables(logdir, capsys):
-    out = report(capsys, logdir / "healthy", "--brief")[1]
+def test_brief_leaves_out_the_tables(logdir, command):
+    out = command("report", logdir / "healthy", "--brief")[1]
     assert out.split("\n") == ["No findings.", "", "Run .: no findings", ""]
 
 
-def test_json_is_strict_and_complete(logdir, capsys):
-    parsed = json.loads(report(capsys, logdir, "--json")[1], parse_constant=pytest.fail)
+def test_json_is_strict_and_complete(logdir, command):
+    parsed = json.loads(command("report", logdir, "--json")[1], parse_constant=pytest.fail)
     first = parsed["findings"][0]
     expected = {"kind": "nonfinite", "severity": "error", "run": "sick", "name": LONG, "step": 20}
     assert {key: first[key] for key in expected} == expected
@@ -71,9 +64,9 @@ def test_json_is_strict_and_complete(logdir, capsys):
 @pytest.mark.parametrize(
     ("run", "statuses"), [("healthy", [0, 0, 0]), ("unused", [0, 1, 1]), ("sick", [1, 1, 1])]
 )
-def test_fail_on_sets_the_exit_status(logdir, capsys, run, statuses):
+def test_fail_on_sets_the_exit_status(logdir, command, run, statuses):
     levels = "error", "warning", "note"
-    assert [report(capsys, logdir / run, "--fail-on", level)[0] for level in levels] == statuses
+    assert [command("report", logdir / run, "--fail-on", level)[0] for level in levels] == statuses
 
 
 @pytest.mark.parametrize(
@@ -86,31 +79,31 @@ def test_fail_on_sets_the_exit_status(logdir, capsys, run, statuses):
         ({"events.out.tfevents.1": b"not an event file at all"}, "corrupt"),
     ],
 )
-def test_a_directory_without_records_gets_one_line(tmp_path, capsys, content, cause):
+def test_a_directory_without_records_gets_one_line(tmp_path, command, content, cause):
     directory = tmp_path / "my [red]runs\n"
     if content is not None:
         directory.mkdir()
         for name, data in content.items():
             (directory / name).write_bytes(data)
-    status, out, err = report(capsys, directory, "--json")
+    status, out, err = command("report", directory, "--json")
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert cause in err
     assert "my [red]runs" in err
 
 
-def test_a_cut_log_is_reported_with_what_is_whole(logdir, capsys):
+def test_a_cut_log_is_reported_with_what_is_whole(logdir, command):
     (path,) = (logdir / "healthy").iterdir()
     path.write_bytes(path.read_bytes()[:-9])
-    status, out, _ = report(capsys, logdir / "healthy")
+    status, out, _ = command("report", logdir / "healthy")
     assert status == 0
     assert "19 logged steps" in out
     assert "cut short" in " ".join(out.split())
 
 
-def test_names_are_drawn_as_text(tmp_path, capsys):
+def test_names_are_drawn_as_text(tmp_path, command):
     names = ["[bold]a[/x]", ":smile:", "\x1b[2Jb\n", "权重", "\udc80"]
     write(tmp_path / "[red]\x07", {0: {name: [np.nan] for name in names}})
-    out = report(capsys, tmp_path)[1]
+    out = command("report", tmp_path)[1]
     for shown in ["[bold]a[/x]", ":smile:", r"\x1b[2Jb\n", "权重", r"\udc80", r"[red]\x07"]:
         assert shown in out
     assert not {"\x1b", "\x07"} & set(out)
@@ -139,10 +132,10 @@ def test_a_long_log_shows_progress_on_a_terminal_and_keeps_stdout_clean(tmp_path
     assert json.loads(out)["findings"] == []
 
 
-def test_html_writes_the_page_or_says_why_not(logdir, capsys):
-    assert report(capsys, logdir, "--html", logdir / "page.html")[0] == 0
+def test_html_writes_the_page_or_says_why_not(logdir, command):
+    assert command("report", logdir, "--html", logdir / "page.html")[0] == 0
     assert "<html" in (logdir / "page.html").read_text(encoding="utf-8")
-    status, _, err = report(capsys, logdir, "--html", logdir)
+    status, _, err = command("report", logdir, "--html", logdir)
     assert (status, err.count("\n")) == (2, 1)
 
 

@@ -1,5 +1,6 @@
 """The rules on made-up traces, read back from files. test_diagnosis_pytorch.py has real runs."""
 
+import functools
 import json
 
 import numpy as np
@@ -14,13 +15,14 @@ from tests.support.made_up_traces import NAMES, MadeUp
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+def findings_in(directory, run, **columns):
+    write_trace(directory, *split(run.batch(**columns), 50))
+    return read(directory)["."].findings
+
+
 @pytest.fixture
 def judge(tmp_path):
-    def findings(run, **columns):
-        write_trace(tmp_path, *split(run.batch(**columns), 50))
-        return read(tmp_path)["."].findings
-
-    return findings
+    return functools.partial(findings_in, tmp_path)
 
 
 def brief(findings):
@@ -63,6 +65,7 @@ def test_a_spike_is_named_for_its_tensors_with_their_shares(judge):
     assert brief([finding]) == [("exploding", "warning", "4.weight", 237)]
     assert finding.tensors == ("4.weight", "4.bias")
     assert "4.weight (64%), 4.bias (36%)" in finding.message
+    assert "spiked to 50, which is " in finding.message
     assert finding.evidence["share/4.weight"] == pytest.approx(0.64, abs=0.01)
 
 
@@ -78,6 +81,15 @@ def test_a_spike_is_named_for_where_it_began(tmp_path, traced, columns, name):
     write(tmp_path, {step: record(run, step) for step in range(40)})
     write_trace(tmp_path, *[run.batch()] * traced)
     assert brief(read(tmp_path)["."].findings) == [("exploding", "warning", name, 30)]
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.01])
+def test_a_loop_that_has_clipped_a_spike_is_not_told_to_clip(judge, factor):
+    run = MadeUp()
+    run.norms[237] *= 100
+    (finding,) = judge(run, clip=np.where(run.at == 237, factor, 1.0))
+    assert ("clip the gradient norm" in finding.advice) == (factor == 1)
+    assert "that step's batch" in finding.advice
 
 
 def test_a_spike_is_judged_against_the_recent_past(judge):
@@ -225,8 +237,7 @@ def test_no_findings_states_its_scope(judge, tmp_path, capsys, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_trace_gives_well_formed_findings(judge, seed):
+def random_run(seed):
     run = MadeUp(np.random.default_rng(seed).integers(1, 300), seed)
     for values in (run.norms, run.norms[:, 3], run.norms[:, 8], run.loss, run.lr):
         for _ in range(run.rng.integers(4)):
@@ -234,8 +245,17 @@ def test_any_trace_gives_well_formed_findings(judge, seed):
             rows = slice(start, start + run.rng.choice([1, 20, 300]))
             with np.errstate(all="ignore"):
                 values[rows] *= run.rng.choice([0, 1e-200, 1e-3, 50, 1e9, 1e200, np.nan, np.inf])
-    for finding in judge(run):
-        if finding.kind != "nonfinite":
-            assert finding.step in run.at
-            assert finding.name in finding.tensors
-            assert np.isfinite(list(finding.evidence.values())).all()
+    return run
+
+
+def test_any_trace_gives_well_formed_findings(tmp_path):
+    kinds = set()
+    for seed in range(40):
+        run = random_run(seed)
+        for finding in findings_in(tmp_path / str(seed), run):
+            if finding.kind != "nonfinite":
+                assert finding.step in run.at, seed
+                assert finding.name in finding.tensors, seed
+                assert np.isfinite(list(finding.evidence.values())).all(), seed
+                kinds.add(finding.kind)
+    assert kinds >= {"exploding", "diverging"}

@@ -2,23 +2,22 @@
 
 import base64
 import json
-import subprocess
-import sys
 import threading
 
 import numpy as np
-import pytest
 
 import gradlog
 from gradlog.analysis.findings import Finding
 from gradlog.analysis.reader import Log
 from gradlog.dashboard import monitor
-from gradlog.dashboard.columns import ALL_STEPS, Columns
+from gradlog.dashboard.columns import ALL_STEPS
 from gradlog.dashboard.views import RunViews, to_json
 from gradlog.format.trace import SKIPPED
 from tests.support import logs
+from tests.support.processes import run_python
+from tests.support.waiting import loaded_index
 
-# In a process of its own, since MXBoard's protobuf classes may be loaded in this one.
+# This runs in a process of its own, since MXBoard's protobuf classes may be loaded in this one.
 ASK_THE_PLUGIN = """
 import json, sys
 from tensorboard import errors
@@ -40,52 +39,17 @@ print(json.dumps({"index": index, "answers": answers, "frameworks": frameworks})
 """
 
 
-def python(*arguments):
-    command = [sys.executable, "-c", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=120).stdout
-
-
 def ask(logdir, *requests):
     requests = [(route, json.dumps(query)) for route, query in requests]
-    return json.loads(python(ASK_THE_PLUGIN, logdir, json.dumps(requests)))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_columns_cover_the_window_and_keep_its_extremes(seed):
-    rng = np.random.default_rng(seed)
-    steps = np.cumsum(rng.integers(1, 50, 200))
-    values = 10 ** rng.uniform(-20, 20, (200, 3))
-    values[rng.random(values.shape) < 0.3] = np.nan
-    nonfinite = rng.random(values.shape) < 0.02
-    start, end = np.sort(rng.choice(steps, 2))
-    most = int(rng.integers(1, 60))
-    columns = Columns(steps, (start, end), most)
-    cells = columns.extremes(values, nonfinite)
-
-    groups = [(steps >= a) & (steps <= b) for a, b in zip(*columns.span.values())]
-    assert len(groups) <= most
-    np.testing.assert_array_equal(np.sum(groups, axis=0), (steps >= start) & (steps <= end))
-    for column, group in enumerate(groups):
-        for tensor in range(3):
-            known = [value for value in values[group, tensor] if value == value] or [np.nan]
-            high = np.inf if nonfinite[group, tensor].any() else max(known)
-            found = cells["high"][tensor, column], cells["low"][tensor, column]
-            np.testing.assert_allclose(found, (high, min(known)), rtol=1e-6)
-
-
-def test_values_beyond_float32_pass_for_neither_zero_nor_inf():
-    values = np.array([[1e-60], [1e60], [0.0]])
-    high = Columns(np.arange(3), ALL_STEPS, 3).extremes(values, values < 0)["high"][0]
-    assert 0 < high[0] < high[1] < np.inf
-    assert high[2] == 0
+    return json.loads(run_python(ASK_THE_PLUGIN, logdir, json.dumps(requests)).stdout)
 
 
 def test_a_reduced_layer_keeps_its_most_extreme_steps(tmp_path):
     odd = {13: [1.0, -900.0], 31: [np.nan, 1.0]}
     logs.write(tmp_path, {step: {"w": odd.get(step, [1.0, 1.5])} for step in range(40)})
     layer = RunViews(gradlog.read(tmp_path)["."]).layer("gradient", "w", ALL_STEPS, 2, 2)
-    assert layer["figures"]["step"].tolist() == [13, 31]
-    assert layer["figures"]["min"].tolist() == [-900, 1]
+    assert layer["figures"]["step"].tolist() == [0, 13, 31]
+    assert layer["figures"]["min"].tolist() == [1, -900, 1]
     assert layer["exponent"] == 0
     sent = json.loads(to_json(layer))["shares"]
     shares = np.frombuffer(base64.b64decode(sent["base64"]), sent["dtype"]).reshape(2, -1)
@@ -114,8 +78,9 @@ def test_routes_serve_only_runs_under_the_logdir_and_load_no_framework(tmp_path)
 def test_a_response_stays_under_five_megabytes(tmp_path):
     tensors = logs.entries({f"layer.{number}.weight": [1.0] for number in range(1000)})
     logs.write(tmp_path, dict.fromkeys(range(520), tensors))
-    (size,) = ask(tmp_path, ("/flow", {"run": ".", "metric": "rms"}))["answers"]
-    assert 1e6 < size < 5e6
+    query = {"run": ".", "metric": "rms"}
+    sizes = ask(tmp_path, ("/flow", query), ("/flow", query | {"model": ""}))["answers"]
+    assert all(1e6 < size < 5e6 for size in sizes)
 
 
 def test_a_tensorboard_with_no_logdir_is_explained():
@@ -123,7 +88,7 @@ def test_a_tensorboard_with_no_logdir_is_explained():
 
 
 def test_a_slow_read_reports_progress_and_then_the_runs(tmp_path, monkeypatch):
-    logs.write(tmp_path, {step: {"w": [1.0]} for step in range(4)})
+    logs.write(tmp_path, {step: {"w": [1.0]} for step in range(400)})
     halfway, go_on, refresh = threading.Event(), threading.Event(), Log.refresh
 
     def slowly(log, progress):
@@ -136,23 +101,16 @@ def test_a_slow_read_reports_progress_and_then_the_runs(tmp_path, monkeypatch):
     loading = watched.index()["loading"]
     assert 0 < loading["done"] < loading["total"]
     go_on.set()
-    while (index := watched.index())["loading"]:
-        pass
-    assert index["runs"][0]["steps"] == 4
+    assert loaded_index(watched)["runs"][0]["steps"] == 400
 
 
 def test_a_failure_in_reading_is_shown_and_tried_again(tmp_path, monkeypatch):
-    def loaded():
-        while (index := watched.index())["loading"]:
-            pass
-        return index
-
     logs.write(tmp_path, {0: {"w": [1.0]}})
     watched = monitor.Monitor(str(tmp_path))
     with monkeypatch.context() as patch:
         patch.setattr(Log, "refresh", lambda *_: 1 / 0)
-        assert "ZeroDivisionError" in loaded()["problems"][0]
-    assert len(loaded()["runs"]) == 1
+        assert "ZeroDivisionError" in loaded_index(watched)["problems"][0]
+    assert len(loaded_index(watched)["runs"]) == 1
 
 
 def test_the_page_needs_no_tensorboard(tmp_path):
@@ -165,11 +123,11 @@ from gradlog.dashboard.page import inline, write_page
 write_page(gradlog.read(sys.argv[1]), sys.argv[1] + "/page.html")
 print(inline(gradlog.read(sys.argv[1])))
 """
-    assert python(script, tmp_path).startswith(b"<iframe")
+    assert run_python(script, tmp_path).stdout.startswith("<iframe")
     assert (tmp_path / "page.html").read_text().startswith("<!doctype html>")
 
 
-def test_the_norm_chart_shows_the_traced_steps_between_and_after_the_records(tmp_path):
+def test_the_whole_runs_norm_covers_the_traced_steps_between_and_after_the_records(tmp_path):
     norms = np.full((130, 1), 2.0)
     norms[[37, 125, 70], 0] = 500, 0.5, np.inf
     logs.write(tmp_path, {step: {"0.weight": [1.0]} for step in (0, 50, 100)})
@@ -185,5 +143,5 @@ def test_a_finding_about_a_module_links_to_a_tensor_in_it(tmp_path):
     logs.write(tmp_path, {0: {"a.weight": [1.0], "b.attn.weight": [1.0]}})
     views = RunViews(gradlog.read(tmp_path)["."])
     finding = Finding("nonfinite", "error", ".", "b", 7, "", "", {}, ("a.weight",), "forward")
-    link = {"run": ".", "step": 0, "layer": "b.attn.weight", "metric": "rms"}
+    link = {"run": ".", "step": 7, "layer": "b.attn.weight", "metric": "rms"}
     assert views._link(finding) == link

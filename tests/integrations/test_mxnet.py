@@ -58,7 +58,7 @@ def test_module_fit_logs_each_batch_and_resumes_at_its_epoch(
             weights = module.get_params()[0]
     records = logged(tmp_path)
     assert [one.step for one in records] == [0, 1, 2, 3]
-    for one, before, after in zip(records, history, history[1:]):
+    for one, before, after in zip(records, history[:-1], history[1:], strict=True):
         assert_histogram(one.gradient("fc_weight"), (before - after) / LR, rtol=1e-3)
         assert list(one.skipped) == ["fc_bias"]
     assert notices() == []

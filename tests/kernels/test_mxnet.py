@@ -1,7 +1,4 @@
-import os
 import resource
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mxnet as mx
@@ -19,6 +16,7 @@ from tests.support import cuda_host
 from tests.support.cuda_host.mxnet import use_host_as_card
 from tests.support.kernel_suite import DTYPES, KernelSuite, check
 from tests.support.oracle import assert_sketch, waited
+from tests.support.processes import run_python
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
@@ -117,7 +115,7 @@ class TestMXNetKernels(KernelSuite):
         with mx.np_shape(numpy_mode), mx.util.np_array(numpy_mode):
             sketches = waited(kernel.sketch(arrays, 2))
             assert mx.is_np_shape() == numpy_mode
-        for sketch, case in zip(sketches, cases):
+        for sketch, case in zip(sketches, cases, strict=True):
             assert_sketch(sketch, case, 2)
 
     def test_a_recording_is_not_disturbed(self, kernel):
@@ -177,9 +175,8 @@ def test_the_norms_show_one_bad_value(dtype, monkeypatch):
     good = [make(np.ones(3000), dtype), make([], dtype)]
     assert np.isfinite(kernels.norms(good).result()).all()
     for bad in (np.nan, -np.inf):
-        assert not np.isfinite(
-            kernels.norms([*good, make([1] * 2000 + [bad], dtype)]).result()
-        ).all()
+        norms = kernels.norms([*good, make([1] * 2000 + [bad], dtype)]).result()
+        assert np.isfinite(norms).tolist() == [True, True, False]
 
 
 def test_the_address_is_the_arrays_own_memory():
@@ -190,8 +187,7 @@ def test_the_address_is_the_arrays_own_memory():
 @pytest.mark.parametrize(("most", "expected"), [("8", "3"), ("2", "2")])
 def test_the_thread_count_is_mxnets(most, expected):
     code = "from gradlog.kernels.cpu import mxnet as mxnet_numba; print(mxnet_numba.thread_count())"
-    env = {**os.environ, "OMP_NUM_THREADS": "3", "MXNET_OMP_MAX_THREADS": most}
-    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    output = run_python(code, OMP_NUM_THREADS="3", MXNET_OMP_MAX_THREADS=most).stdout
     assert output.strip() == expected
 
 

@@ -1,13 +1,12 @@
 """The helper threads of the CPU kernel."""
 
-import subprocess
-import sys
 import threading
 
 import pytest
 
 from gradlog.kernels import stop_threads
 from gradlog.kernels.cpu.threads import in_threads
+from tests.support.processes import run_python
 
 
 def helpers():
@@ -61,4 +60,4 @@ import sys, gradlog.kernels
 gradlog.kernels.stop_threads()
 assert not sys.modules.keys() & {"numba", "torch", "mxnet"}
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python(code)

@@ -1,4 +1,4 @@
-"""activations, weights, updates and guard."""
+"""The `activations`, `weights`, `updates` and `guard` options on PyTorch."""
 
 import copy
 import math
@@ -75,10 +75,11 @@ def test_globs_choose_layers_and_other_passes_leave_no_trace(tmp_path):
     optimizer = sgd(net)
     with GradLogger(tmp_path, activations=["0", "0.[03]"]).attach(net):
         for _ in range(2):
-            loss_of(net).backward()  # discarded, like the generator's pass through a critic
+            loss_of(net).backward()  # This is discarded, like a generator's pass through a critic.
             optimizer.zero_grad()
             torch.autograd.grad(loss_of(net), net[0][0].weight)
             train(net, 1, optimizer)
+    assert steps(tmp_path) == [0, 1]
     for one in logged(tmp_path):
         assert one.names("activation_gradients") == ["0", "0.0", "0.3"]
         assert one.histograms["activation_gradients/0.0"].num == 6 * 8
@@ -132,7 +133,7 @@ def in_a_weight(net):
 def test_the_guard_records_the_first_bad_step_and_where_it_began(
     tmp_path, fault, origin, every, deferred, notices, monkeypatch
 ):
-    if deferred:  # as on a GPU, where only the writer thread learns the answer
+    if deferred:  # On a GPU, only the writer thread learns the answer.
         monkeypatch.setattr(Future, "done", lambda future: False)
     net = mlp()
     optimizer = sgd(net)

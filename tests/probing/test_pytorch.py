@@ -276,7 +276,7 @@ def test_layers_without_a_gradient_are_listed_with_the_reason():
         "off": "gradients off",
         "cut": "not reach",
         "idle": "not called",
-        "scripted": "scri",
+        "scripted": "scripted",
     }
     assert result.skipped.keys() == expected.keys()
     assert all(words in result.skipped[name] for name, words in expected.items())

@@ -3,6 +3,7 @@
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
+from mxnet.contrib.amp.loss_scaler import LossScaler
 
 LR = 0.125
 CPUS = [mx.cpu(0), mx.cpu(1)]
@@ -27,6 +28,12 @@ def loss_of(net, context=CPUS[0]):
 
 def sgd(parameters, **options):
     return gluon.Trainer(parameters, "sgd", {"learning_rate": LR}, **options)
+
+
+def with_loss_scaler(trainer):
+    """Private API: `amp.init_trainer` needs `amp.init`, which rewrites the process's operators."""
+    trainer._amp_loss_scaler, trainer._amp_original_scale = LossScaler(), trainer._scale
+    return trainer
 
 
 def train(net, steps=1, trainer=None):

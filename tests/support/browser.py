@@ -15,31 +15,36 @@ QUIET_FLAGS = ["--disable-background-networking", "--disable-component-update", 
 
 
 @contextlib.contextmanager
-def tensorboard(logdir, *flags, python=sys.executable, installed=None):
-    """Yields its URL. `installed` is a folder from which it imports gradlog."""
-    environment = os.environ | ({"PYTHONPATH": str(installed)} if installed else {})
-    command = [python, "-m", "tensorboard.main", "--host=127.0.0.1", "--port=0"]
+def serving(command, scheme, environment=None):
+    """Runs a command in an empty folder, and yields the loopback URL that it prints."""
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "output")
         with output.open("w") as file:
             process = subprocess.Popen(
-                [*command, f"--logdir={logdir}", *flags],
+                command,
                 stdout=file,
                 stderr=file,
                 cwd=scratch,
-                env=environment,
+                env=os.environ | (environment or {}),
                 start_new_session=True,
             )
         try:
-            deadline = time.monotonic() + 120
-            while not (found := re.search(r"http://127\.0\.0\.1:\d+/\S*", output.read_text())):
+            deadline, address = time.monotonic() + 120, rf"({scheme}://127\.0\.0\.1:[1-9]\S*)\s"
+            while not (found := re.search(address, output.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, output.read_text()
                 time.sleep(0.1)
-            yield found[0]
+            yield found[1]
         finally:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)  # with its data server
+                os.killpg(process.pid, signal.SIGTERM)  # with the processes that it started
             process.wait(30)
+
+
+def tensorboard(logdir, *flags, python=sys.executable, installed=None):
+    """Yields its URL. `installed` is a folder from which it imports gradlog."""
+    command = [python, "-m", "tensorboard.main", "--host=127.0.0.1", "--port=0"]
+    environment = {"PYTHONPATH": str(installed)} if installed else {}
+    return serving([*command, f"--logdir={logdir}", *flags], "http", environment)
 
 
 @contextlib.contextmanager
@@ -63,6 +68,38 @@ def tab_of(page):
     frame = page.wait_for_selector("iframe[src*=gradlog]").content_frame()
     frame.wait_for_selector(".app", state="attached")
     return frame
+
+
+def settled(tab):
+    """Waits until the charts show the view that was last asked for."""
+    tab.wait_for_selector(".app[aria-busy=false]")
+    return tab
+
+
+def visible_text(locator):
+    """The characters of an element that no ancestor cuts off."""
+    return locator.evaluate(
+        """(element) => {
+          const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+          const range = new Range();
+          let text = "";
+          for (let node; (node = walker.nextNode()); ) {
+            for (let at = 0; at < node.length; at++) {
+              range.setStart(node, at);
+              range.setEnd(node, at + 1);
+              const { left, right } = range.getBoundingClientRect();
+              let shows = true;
+              for (let box = node.parentElement; box; box = box.parentElement) {
+                const edge = box.getBoundingClientRect();
+                const cuts = getComputedStyle(box).overflowX !== "visible";
+                if (cuts && (left < edge.left - 1 || right > edge.right + 1)) shows = false;
+              }
+              if (shows) text += node.data[at];
+            }
+          }
+          return text;
+        }"""
+    )
 
 
 def cell_colours(frame, name, side=0, y=1):

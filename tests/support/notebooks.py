@@ -1,14 +1,15 @@
 """Executes the notebooks of notebooks/ on the running interpreter."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 
-NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+from tests.support.processes import ROOT
+
+NOTEBOOKS = ROOT / "notebooks"
 
 
 @dataclass
@@ -20,11 +21,16 @@ class Shown:
     stderr: str
 
 
-def execute(name, directory):
-    """What each code cell displays, when run in `directory`."""
+def execute(name, directory, then=lambda sources: []):
+    """What each code cell displays, when run in `directory`.
+
+    `then` takes the cells' sources, and returns more code to run afterwards in the same kernel.
+    """
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    cells += map(nbformat.v4.new_code_cell, then([cell.source for cell in cells]))
     assert not any(cell.outputs or cell.execution_count for cell in cells), "stored with outputs"
+    notebook.cells = cells
     # With no folders to search, the only kernel is this interpreter's own.
     kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
     client = NotebookClient(notebook, km=kernel, timeout=300)

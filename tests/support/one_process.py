@@ -59,6 +59,10 @@ def train_alone(accumulation=1, clip=None, frozen=False):
     return steps
 
 
+def train_alone_like(case):
+    return train_alone(case.accumulation, case.clip, case.frozen)
+
+
 def assert_record(one, gradients):
     """The counts may differ only by values that rounding has moved over an edge."""
     assert one.names() == list(gradients)
@@ -82,3 +86,34 @@ def assert_trace(trace, steps, prefix=""):
     np.testing.assert_allclose(trace.clip, after / before, rtol=1e-3)
     np.testing.assert_allclose(trace.loss, [each.loss.item() for each in steps], rtol=1e-4)
     np.testing.assert_allclose(trace.lr, LR)
+
+
+def assert_same_as_one_process(run, steps):
+    assert [one.step for one in run.records] == list(range(STEPS))
+    for one, step in zip(run.records, steps, strict=True):
+        assert_record(one, step.after)
+        assert "tied" in one.skipped["again.weight"]
+    assert_trace(run.trace(), steps)
+    assert run.notices == [[], []] and not run.faults()
+
+
+def assert_unclipped_with_weights_and_ratios(run, steps):
+    for one, step in zip(run.records, steps, strict=True):
+        assert_record(one, step.before)
+        for name, weight in step.weights.items():
+            assert_histogram(one.histograms[f"weights/{name}"], weight, rtol=1e-4)
+            ratio = (LR * step.after[name].norm() / weight.norm()).item()
+            np.testing.assert_allclose(one.scalars[f"update_ratio/{name}"], ratio, rtol=1e-3)
+    assert_trace(run.trace(), steps)
+    assert run.notices == [[], []]
+
+
+def assert_own_parts(run, steps):
+    """Without `all_ranks`, the ranks' shards add up to the whole, with no collective."""
+    first = [h for one in run.records if one.step == 0 for h in one.histograms.items()]
+    for each, gradient in steps[0].after.items():
+        parts = [h for tag, h in first if tag.startswith(f"gradients/{each}/shard_rank")]
+        assert sum(part.num for part in parts) == gradient.numel()
+    truth = [np.linalg.norm([each.norm() for each in step.before.values()]) for step in steps]
+    np.testing.assert_allclose(run.trace().with_shards_joined().global_norm, truth, rtol=1e-3)
+    assert not run.added and all("all_ranks=True" in notice for (notice,) in run.notices)

@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from gradlog import GradLogger
-from gradlog.frameworks.pytorch import meetings
+from gradlog.frameworks.pytorch import rendezvous
 from tests.support.models import LR, loss_of, sgd
 from tests.support.ranks import Collectives, caught_notices, join
 
@@ -284,10 +284,10 @@ def train(job, logger):
 
 def main():
     rank, size, directory = join()
-    patience = meetings.PATIENCE_SECONDS
+    patience = rendezvous.PATIENCE_SECONDS
     for name, (make, options, attaching) in RUNS[size].items():
         bare = train(make(), None)
-        meetings.PATIENCE_SECONDS = 1.0 if name == "fsdp2_absentee" else patience
+        rendezvous.PATIENCE_SECONDS = 1.0 if name == "fsdp2_absentee" else patience
         with caught_notices() as notices:
             logger = None
             if attaching is None or rank in attaching:

@@ -6,9 +6,9 @@ The Gluon one runs as a script, in the MXNet environment. Each takes steps as it
 import contextlib
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.processes import ROOT
+
 MXNET_PYTHON = str(ROOT / ".venv/mxnet/bin/python")
 TAG_NAME = "<img src=x onerror=alert(1)>"
 DEPTH = 8

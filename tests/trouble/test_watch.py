@@ -22,7 +22,7 @@ def test_the_first_spike_and_divergence_are_told_once_as_the_report_has_them(tmp
     write_trace(tmp_path, run.batch())
     news, findings = told(split(run.batch(), size)), read(tmp_path)["."].findings
     assert [kind for kind, _ in news] == ["exploding", "diverging"]
-    for (_, line), one in zip(news, findings):
+    for (_, line), one in zip(news, findings, strict=True):
         assert line.startswith(f"{one.kind} at step {one.step}, in {one.name}. ")
 
 
@@ -43,8 +43,10 @@ def test_tensors_may_come_and_go():
 def test_memory_is_flat():
     watch, sizes = TroubleWatch(), []
     tracemalloc.start()
-    for one in split(MadeUp(8000).batch(), 100):
-        assert watch.feed(one) == []
-        sizes.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
+    try:
+        for one in split(MadeUp(8000).batch(), 100):
+            assert watch.feed(one) == []
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
     assert sizes[-1] - sizes[30] < 20_000

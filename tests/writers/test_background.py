@@ -4,12 +4,15 @@ import os
 import threading
 import time
 
+import pytest
+
 from gradlog.notices import Notices
 from gradlog.writers import outbox
-from gradlog.writers.background import DEPTH, BackgroundWriter
+from gradlog.writers.background import DEPTH, MOST_SMALL, BackgroundWriter
 from gradlog.writers.summaries import encode
 from tests.support.events import steps
 from tests.support.logs import record
+from tests.support.waiting import eventually
 
 
 def job(step, ready):
@@ -20,8 +23,8 @@ def job(step, ready):
     return finish
 
 
-def submit(writer, job):
-    writer.put(job)
+def submit(writer, job, is_small=False):
+    writer.put(job, is_small)
     writer.hold_back()
 
 
@@ -36,22 +39,24 @@ def test_steps_are_written_in_order_whenever_their_device_finishes(tmp_path):
     assert steps(tmp_path) == list(range(DEPTH))
 
 
-def test_a_full_queue_holds_training_back_and_loses_nothing(tmp_path):
+@pytest.mark.parametrize(("is_small", "room"), [(False, DEPTH), (True, DEPTH + MOST_SMALL)])
+def test_a_full_queue_holds_training_back_and_loses_nothing(tmp_path, is_small, room):
     writer, ready, submitted = BackgroundWriter(tmp_path, Notices()), threading.Event(), []
 
     def train():
-        for step in range(3 * DEPTH):
-            submit(writer, job(step, ready))
+        for step in range(3 * room):
+            submit(writer, job(step, ready), is_small)
             submitted.append(step)
 
     training = threading.Thread(target=train)
     training.start()
+    eventually(lambda: len(submitted) >= room)
     training.join(1)
-    assert training.is_alive() and len(submitted) <= DEPTH
+    assert training.is_alive() and len(submitted) == room
     ready.set()
     training.join()
     writer.flush()
-    assert steps(tmp_path) == list(range(3 * DEPTH))
+    assert steps(tmp_path) == list(range(3 * room))
 
 
 def test_a_job_that_raises_costs_only_its_step(tmp_path, notices):

@@ -132,21 +132,31 @@ def test_warnings_as_errors_do_not_stop_training(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("kind", "ending"),
+    ("kind", "ending", "status"),
     [
-        ("torch", "pass"),
-        ("tensorboardX", "raise RuntimeError"),
-        ("directory", "os.kill(os.getpid(), 2); train(net, 0); import time; time.sleep(9)"),
+        ("torch", "pass", 0),
+        ("tensorboardX", "raise RuntimeError", 1),
+        (
+            "directory",
+            "import signal; signal.signal(2, signal.default_int_handler); signal.raise_signal(2)",
+            -signal.SIGINT,
+        ),
     ],
 )
-def test_exit_an_exception_and_ctrl_c_lose_no_step(tmp_path, kind, ending):
+def test_exit_an_exception_and_ctrl_c_lose_no_step(tmp_path, kind, ending, status):
     body = "del logger\nfor _ in range(5): net.zero_grad(); loss_of(net).backward()\n"
-    script(kind, body + ending, tmp_path, check=False)
+    assert script(kind, body + ending, tmp_path, check=False).returncode == status
     assert steps(tmp_path) == [0, 1, 2, 3, 4]
 
 
 def test_after_sigkill_the_file_reads(tmp_path):
-    body = "import time; train(net, 5); time.sleep(3); os.kill(os.getpid(), 9)"
+    body = """
+from gradlog import read
+from tests.support.waiting import eventually
+train(net, 5)
+eventually(lambda: [len(run.steps) for run in read(writer).runs.values()] == [5])
+os.kill(os.getpid(), 9)
+"""
     assert script("directory", body, tmp_path, check=False).returncode == -signal.SIGKILL
     assert steps(tmp_path) == [0, 1, 2, 3, 4]
 
@@ -175,8 +185,8 @@ def test_a_directory_begins_with_the_file_version_and_has_one_record_a_step(tmp_
     net = mlp()
     with GradLogger(tmp_path, trace=False).attach(net):
         train(net, 2)
-    first, *others = events(tmp_path)
-    assert first.file_version == "brain.Event:2"
+    first, start, *others = events(tmp_path)
+    assert (first.file_version, start.summary.value[0].tag) == ("brain.Event:2", "gradlog/start")
     assert sorted((each.step, each.summary.value[0].tag) for each in others) == [
         (step, f"gradlog/{tag}") for step in (0, 1) for tag in ("observation", "record")
     ]

@@ -55,14 +55,18 @@ def test_a_tracker_that_starts_late_sees_every_later_step(
 
 @packages
 def test_the_queue_gives_the_same_events_as_appending(tmp_path, monkeypatch, package):
-    net, contents, seen = mlp(), [], []
+    net = mlp()
     train(net)
-    for name in ("appended", "queued"):
+
+    def written(name):
         with package.SummaryWriter(str(tmp_path / name)) as sw, GradLogger(sw) as logger:
             logger.log(net, 7)
-        contents.append([(e.step, e.summary) for e in events(tmp_path / name) if e.summary.value])
-        seen = seen if name == "queued" else listen(monkeypatch, package.FileWriter, "add_event")
-    assert contents[0] == contents[1] and len(contents[0]) == len(seen) == 1
+        return [(e.step, e.summary) for e in events(tmp_path / name) if e.summary.value]
+
+    appended = written("appended")
+    seen = listen(monkeypatch, package.FileWriter, "add_event")
+    assert written("queued") == appended and len(seen) == 1
+    assert [own.value[0].tag for _, own in appended] == ["gradlog/start", "gradlog/record"]
 
 
 @packages

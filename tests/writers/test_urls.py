@@ -21,7 +21,7 @@ from gradlog.writers import outbox, sinks
 from gradlog.writers.background import BackgroundWriter
 from tests.support import logs
 from tests.support.events import steps
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, loaded_index
 
 EVENTS = [logs.event(step, {"w": [1.0, step]}) for step in range(40)]
 
@@ -243,8 +243,7 @@ def test_a_long_remote_trace_is_downloaded_once(store, monkeypatch):
 
 def test_the_tab_waits_for_a_url_and_does_not_list_it_at_every_poll(store):
     def runs():
-        while (index := monitor.index())["loading"]:
-            pass
+        index = loaded_index(monitor)
         return [run["name"] for run in index["runs"]], index["problems"]
 
     with pytest.MonkeyPatch.context() as patch:

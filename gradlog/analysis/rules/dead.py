@@ -43,8 +43,10 @@ def _wholly_off(history: History, explained: Mask) -> list[Finding]:
     zero = history.nonzero == 0
     streak = final_streak(zero, history.logged)
     # Dropped layers and unused experts are zero now and then. Zeros at the start do not count.
-    awake = np.logical_or.accumulate(history.logged & ~zero, axis=0) & history.logged & ~streak
-    often = (zero & awake).sum(axis=0) / np.maximum(awake.sum(axis=0), 1)
+    after_start = (
+        np.logical_or.accumulate(history.logged & ~zero, axis=0) & history.logged & ~streak
+    )
+    often = (zero & after_start).sum(axis=0) / np.maximum(after_start.sum(axis=0), 1)
     off = (often ** streak.sum(axis=0) < BY_CHANCE) & ~explained
     lasting = off & lasts(streak, history.steps)
     if (lasting & history.is_matrix).any():
@@ -53,6 +55,8 @@ def _wholly_off(history: History, explained: Mask) -> list[Finding]:
         return []
 
     onsets = streak.argmax(axis=0)
+    # Neighbouring layers that go to zero later have the same cause. Each cause has its first step,
+    # the tensors that went to zero then, and all that it affects.
     causes: list[tuple[int, Mask, Mask]] = []
     for place in np.unique(onsets[off]).tolist():
         group = off & (onsets == place)
@@ -72,8 +76,8 @@ def _wholly_off(history: History, explained: Mask) -> list[Finding]:
 def _finding(history: History, place: int, group: Mask, affected: Mask, lasting: bool) -> Finding:
     tensors = history.named(affected)
     zero_steps = int(history.logged[place:, group].any(axis=1).sum())
-    since = f"in {counted(zero_steps, 'logged step')}, up to the last"
-    since = since if place else "at every logged step"
+    recently = f"in {counted(zero_steps, 'logged step')}, up to the last"
+    since = recently if place else "at every logged step"
     severity = WARNING if lasting else NOTE
     evidence, step = {"zero_share": 1.0, "zero_steps": zero_steps}, history.steps[place]
     zeros = f"{counted(len(tensors), 'tensor')} had only zeros {since}."
@@ -132,9 +136,10 @@ def _mostly_off(history: History, explained: Mask) -> list[Finding]:
     jumps = np.zeros_like(counts)
     jumps[1:] = lowest_after[1:] - np.fmax.accumulate(shares[:-1], axis=0) >= SUDDEN
     jumps[1:] &= (np.diff(history.steps) == 1)[:, None]
+    # A jump needs three earlier steps to be measured against.
     jumps[:3] = False
-    struck = np.logical_or.accumulate(jumps, axis=0) & counts
-    streak = final_streak(shares >= MOSTLY_OFF, counts) | struck
+    after_jump = np.logical_or.accumulate(jumps, axis=0) & counts
+    streak = final_streak(shares >= MOSTLY_OFF, counts) | after_jump
 
     off = history.is_bias & lasts(streak, history.steps) & ~explained
     off &= highest(history.count) >= FEWEST_UNITS
@@ -145,8 +150,8 @@ def _mostly_off(history: History, explained: Mask) -> list[Finding]:
         return []
     typical, onsets = median(np.where(streak, shares, np.nan)), streak.argmax(axis=0)
     # Healthy ReLU layers shed units little by little, so a slow loss needs more for a warning.
-    shed = typical - shares[np.maximum(onsets - 1, 0), np.arange(len(onsets))] < SUDDEN
-    alarming = off & ((onsets == 0) | ~shed | (typical >= NEARLY_ALL_OFF))
+    is_gradual = typical - shares[np.maximum(onsets - 1, 0), np.arange(len(onsets))] < SUDDEN
+    alarming = off & ((onsets == 0) | ~is_gradual | (typical >= NEARLY_ALL_OFF))
     column = int(np.where(off, typical + alarming, 0).argmax())
     units = int(highest(history.count)[column])
     in_layers = np.isin(history.layers, history.layers[off]) & history.ever_logged

@@ -17,7 +17,7 @@ WINDOW = 10
 # A spike is this many times both the median of the window before it and the starting level.
 SPIKE = 15
 # It is also this many times every earlier norm, which rules out a converged model's hard batch.
-ABOVE_RECORD = 4
+ABOVE_PEAK = 4
 # A window is calm if its highest norm is at most this many times its lowest.
 CALM = 10
 # A norm this many times a calm window's median is a spike even if an earlier norm was higher.
@@ -68,16 +68,17 @@ def rise_in_records(history: History) -> list[Finding]:
         return []
     total = joint_norm(history.norm)
     before = sliding_window_view(np.append(np.full(WINDOW, np.nan), total[:-1]), WINDOW).T
-    usual, record = median(before), _records(total)
+    usual, peak = median(before), _peaks_before(total)
     start = usual[min(5, len(total) - 1)]
     calmest = np.fmin.accumulate(usual)
 
     jump = total / usual / np.where(np.diff(history.steps, prepend=0) > 1, AFTER_GAP, 1)
     calm = highest(before) * highest(1 / before) <= CALM
     out_of_calm = calm & (jump >= OUT_OF_CALM) & (total * CALM >= start)
-    stands_out = (total >= ABOVE_RECORD * record) & (total >= SPIKE * start)
+    stands_out = (total >= ABOVE_PEAK * peak) & (total >= SPIKE * start)
     spikes = ((jump >= SPIKE) & stands_out) | out_of_calm
-    lone = (history.norm >= LONE_SPIKE * _records(history.norm)).any(axis=1) & (total >= 2 * record)
+    tensor_spikes = history.norm >= LONE_SPIKE * _peaks_before(history.norm)
+    lone = tensor_spikes.any(axis=1) & (total >= 2 * peak)
     # Gradients behind a zero initialisation grow fast in the first steps, which is no spike.
     lone[: WINDOW // 2] = False
     grown = (total >= GROWTH * calmest) & (total >= ABOVE_START * start)
@@ -97,11 +98,11 @@ def rise_in_records(history: History) -> list[Finding]:
     return []
 
 
-def _records(values: Floats) -> Floats:
+def _peaks_before(values: Floats) -> Floats:
     """The highest value before each step."""
-    records = np.full_like(values, np.nan)
-    records[1:] = np.fmax.accumulate(values[:-1], axis=0)
-    return np.where(records > 0, records, np.nan)
+    peaks = np.full_like(values, np.nan)
+    peaks[1:] = np.fmax.accumulate(values[:-1], axis=0)
+    return np.where(peaks > 0, peaks, np.nan)
 
 
 def _finding(

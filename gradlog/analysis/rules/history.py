@@ -18,11 +18,15 @@ from gradlog.format.nonfinite import Facts
 from gradlog.format.observations import LOSSES, Observed
 from gradlog.format.record import GRADIENT
 from gradlog.format.sketch import Floats, Ints
+from gradlog.format.unpack import Listed
 from gradlog.trouble.carriers import layers_of
 
 Mask = NDArray[np.bool_]
 
 _BIAS = re.compile(r"(bias|beta)[^./]*(/rank\d+)?$")
+_SCALE = re.compile(r"gamma$|(norm|\bln|\bbn)[^./]*[./_]weight$", re.IGNORECASE)
+# A tag may join a tensor to its layer with a slash or an underscore, as in MXNet's `dense0_bias`.
+_JOINT = re.compile(r"[/_](?=(weight|bias|gamma|beta|kernel)[^./]*$)")
 
 
 class History:
@@ -31,6 +35,7 @@ class History:
     def __init__(self, run: RunData, model: str | None, places: Ints, kind: str = GRADIENT) -> None:
         self._run, self._model, self._places = run, model, places
         self._grid = grid = run.grid(kind)
+        self.from_histograms = grid.from_histograms
         self.steps: Ints = run.steps[places]
         parts: dict[str, list[int]] = {}
         for column, name in enumerate(grid.names):
@@ -40,8 +45,9 @@ class History:
         self._columns = np.array([c for columns in parts.values() for c in columns], np.int64)
         self._starts = np.cumsum([0, *map(len, parts.values())])[:-1]
         described = {SHARD.sub("", name): entry for name, entry in grid.described.items()}
-        self.shapes = [described[name].shape if name in described else () for name in parts]
-        self.dtypes = [described[name].dtype if name in described else "" for name in parts]
+        entries = [described.get(name, Listed(name)) for name in parts]
+        self.shapes = [entry.shape or () for entry in entries]
+        self.dtypes = [entry.dtype or "" for entry in entries]
 
     def of_kind(self, kind: str) -> History:
         return History(self._run, self._model, self._places, kind)
@@ -84,7 +90,7 @@ class History:
     def _sum(self, values: Floats) -> Floats:
         """Adds up the shards. `values` has this history's steps and the grid's columns."""
         values = values[:, self._columns]
-        values[np.isnan(values)] = 0.0
+        values[~self._grid.logged[np.ix_(self._places, self._columns)]] = 0.0
         return np.where(self.logged, self._joined(values, np.add), np.nan)
 
     def _field(self, name: str) -> Floats:
@@ -106,12 +112,18 @@ class History:
         return self._field("count")
 
     @cached_property
+    def _zeros(self) -> Floats:
+        zeros = self._field("zeros")
+        return np.fmax(zeros, self._field("likely_zeros")) if self.from_histograms else zeros
+
+    @cached_property
     def nonzero(self) -> Floats:
-        return self.count - self._field("zeros")
+        """The values that are not known to be zero."""
+        return self.count - np.nan_to_num(self._zeros)
 
     @property
     def zero_share(self) -> Floats:
-        return 1 - self.nonzero / self.count
+        return self._zeros / self.count
 
     @property
     def nans(self) -> Floats:
@@ -123,7 +135,7 @@ class History:
 
     @cached_property
     def nonfinite(self) -> Mask:
-        return self.nans + self.infs > 0
+        return self._any(self._grid.nonfinite)
 
     @property
     def mean(self) -> Floats:
@@ -140,9 +152,8 @@ class History:
 
     def count_below(self, exponents: Floats | float) -> Floats:
         """The non-zero magnitudes under 2**exponent, with one exponent or one for each step."""
-        pairs = zip(self._places, np.broadcast_to(exponents, len(self._places)))
-        below = [self._grid.count_below(place, exponent) for place, exponent in pairs]
-        return self._sum(np.reshape(below, (len(self._places), len(self._grid.names))))
+        by_step = np.broadcast_to(exponents, len(self._places))
+        return self._sum(self._grid.count_below(self._places, by_step))
 
     @cached_property
     def loss_scale(self) -> Floats:
@@ -169,14 +180,28 @@ class History:
         The rules on size judge only these. A bias before a normalisation, or on attention keys,
         has a gradient that is zero by construction and shows as rounding noise.
         """
+        if self.from_histograms:
+            return ~self.is_bias & ~self._seems_a_scale
         matrices = np.array([len(shape) > 1 for shape in self.shapes], bool) & ~self.is_bias
         # Flat shards have lost their axes, so then every tensor but a bias counts.
         return matrices if matrices.any() else ~self.is_bias
 
+    @property
+    def _seems_a_scale(self) -> Mask:
+        """Without shapes, a normalisation's weight shows by its name, or by its bias's size."""
+        pairs = list(zip(self.layers.tolist(), np.fmax.reduce(self.count, initial=0).tolist()))
+        biases = {pair for pair, is_bias in zip(pairs, self.is_bias) if is_bias}
+        return np.array(
+            [pair in biases or bool(_SCALE.search(name)) for name, pair in zip(self.names, pairs)],
+            bool,
+        )
+
     @cached_property
     def layers(self) -> Ints:
         """For each tensor, the number of its layer."""
-        return layers_of(self.names)
+        return layers_of(
+            [_JOINT.sub(".", n) for n in self.names] if self.from_histograms else self.names
+        )
 
     def named(self, chosen: Mask) -> tuple[str, ...]:
         return tuple(self.names[column] for column in np.flatnonzero(chosen))

@@ -30,6 +30,10 @@ _NOT_UPDATED_ADVICE = (
 _COPY_ADVICE = (
     "Nothing, if that is meant. Freezing them says so, and saves any work on their gradients."
 )
+_NO_HISTOGRAM_ADVICE = (
+    "Nothing, if they were frozen then. Otherwise look for detach() after these layers, or for a "
+    "gradient that is all NaN, which add_histogram refuses."
+)
 
 
 def no_gradient(history: History, explained: Mask) -> list[Finding]:
@@ -43,7 +47,12 @@ def no_gradient(history: History, explained: Mask) -> list[Finding]:
     return (
         _unreached(history, streak, cut_off & ~idle.copies)
         + _never_updated(history, passed_over, left_out)
-        + _at_rest(history, (outside & ~left_out) | (cut_off & idle.copies))
+        + _not_trained(history, (outside & ~left_out) | (cut_off & idle.copies))
+        + (
+            _no_longer_logged(history, explained)
+            if history.from_histograms and not len(history.trace)
+            else []
+        )
     )
 
 
@@ -75,7 +84,7 @@ def _owner(name: str, twin: str) -> str | None:
 
 
 def _cut_off(history: History) -> tuple[Mask, Mask]:
-    """The last steps in which backward did not reach each tensor, and those that it has left."""
+    """Each tensor's final streak of steps without a gradient, and which tensors are cut off."""
     unreached = history.skipped_as("no_gradient", "stale")
     reached = history.logged | history.skipped_as("not_updated")
     streak = final_streak(unreached, unreached | reached)
@@ -92,13 +101,11 @@ def _unreached(history: History, streak: Mask, cut_off: Mask) -> list[Finding]:
         group, step = cut_off & (onsets == place), history.steps[place]
         tensors, missed = history.named(group), int(streak[:, group].any(axis=1).sum())
         which = "the last " if history.ever_logged[group].any() else ""
-        message, advice = (
-            (
-                f"The backward pass did not reach {counted(len(tensors), 'trainable tensor')} in "
-                f"{which}{counted(missed, 'logged step')}."
-            ),
-            _UNREACHED_ADVICE,
+        message = (
+            f"The backward pass did not reach {counted(len(tensors), 'trainable tensor')} in "
+            f"{which}{counted(missed, 'logged step')}."
         )
+        advice = _UNREACHED_ADVICE
         if checkpoints and checkpoints[0].step <= step:
             message += (
                 " A reentrant checkpoint ran with no input that requires grad, which cuts its "
@@ -122,13 +129,29 @@ def _never_updated(history: History, passed_over: Mask, never: Mask) -> list[Fin
     return [history.finding(KIND, WARNING, history.steps[missed.argmax()], *details)]
 
 
-def _at_rest(history: History, resting: Mask) -> list[Finding]:
-    if not resting.any():
+def _not_trained(history: History, untrained: Mask) -> list[Finding]:
+    if not untrained.any():
         return []
-    tensors = history.named(resting)
+    tensors = history.named(untrained)
     message = (
         f"No optimizer applies a gradient to {counted(len(tensors), 'trainable tensor')}, as is "
         "usual for a teacher, a target network or a part that is not in use."
     )
     details = tensors, message, _COPY_ADVICE, {"missed_steps": len(history.steps)}
     return [history.finding(KIND, NOTE, history.steps[0], *details)]
+
+
+def _no_longer_logged(history: History, explained: Mask) -> list[Finding]:
+    """A loop of add_histogram leaves out a tensor that has no gradient, and does not say why."""
+    streak = final_streak(~history.logged, np.ones_like(history.logged))
+    steady = (history.logged | streak).all(axis=0) & (history.logged.sum(axis=0) >= 3)
+    stopped = steady & (streak.sum(axis=0) >= 3) & ~explained
+    if not stopped.any():
+        return []
+    missed, tensors = streak[:, stopped].any(axis=1), history.named(stopped)
+    message = (
+        f"The histograms of {counted(len(tensors), 'tensor')} stop, while others go on for "
+        f"{counted(missed.sum(), 'logged step')}."
+    )
+    details = tensors, message, _NO_HISTOGRAM_ADVICE, {"missed_steps": missed.sum()}
+    return [history.finding(KIND, NOTE, history.steps[missed.argmax()], *details)]

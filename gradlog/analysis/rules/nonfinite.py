@@ -12,10 +12,20 @@ from gradlog.format.nonfinite import FORWARD, Facts
 from gradlog.format.record import ACTIVATION, WEIGHT
 from gradlog.trouble.origin import locate, step_of
 
+_REFUSED = (
+    "The source cannot be told: other tensors have no histogram at this step, and add_histogram "
+    "refuses one that is all NaN."
+)
+
 
 def bad_steps(history: History) -> Mask:
     guarded = np.isin(history.steps, list(history.origins))
     return np.asarray(history.nonfinite.any(axis=1) | guarded)
+
+
+def finite_steps(history: History) -> Mask:
+    """Those with a gradient, and with no NaN or inf."""
+    return np.asarray(~bad_steps(history) & history.logged.any(axis=1))
 
 
 def nonfinite(history: History) -> list[Finding]:
@@ -24,7 +34,7 @@ def nonfinite(history: History) -> list[Finding]:
     bad, traced = bad_steps(history), _bad_rows(history)
     # Of the accounts of one step, the logger's own says the most and a record's the least.
     accounts = [
-        _written_facts(history),
+        history.nonfinite_facts,
         _traced_facts(history, traced),
         _record_facts(history, bad),
     ]
@@ -32,11 +42,16 @@ def nonfinite(history: History) -> list[Finding]:
     if found is None:
         return _nan_loss(history)
     first, origin = found[0], locate(found)
-    nans = infs = 0
+    if history.from_histograms and _lacks_histograms(history, first.step):
+        origin = origin._replace(explanation=_REFUSED, is_placed=False)
+    nans = infs = np.nan if history.from_histograms else 0
     what = "NaN or infinite values"
     for place in np.flatnonzero((history.steps == first.step) & history.nonfinite.any(axis=1)):
         # A record from after clipping holds more of them than backward made.
-        if history.named(history.nonfinite[place]) == first.gradients:
+        if (
+            not history.from_histograms
+            and history.named(history.nonfinite[place]) == first.gradients
+        ):
             nans, infs = int(np.nansum(history.nans[place])), int(np.nansum(history.infs[place]))
             what = f"{nans:,} NaN and {infs:,} infinite values"
     affected, step = first.gradients, step_of(first, origin)
@@ -59,6 +74,10 @@ def nonfinite(history: History) -> list[Finding]:
     return [history.finding("nonfinite", ERROR, step, *details)]
 
 
+def _lacks_histograms(history: History, step: int) -> bool:
+    return bool((history.ever_logged & ~history.logged[history.steps == step]).any())
+
+
 def _nan_loss(history: History) -> list[Finding]:
     trace = history.trace
     bad = trace.has_loss & np.isnan(trace.loss) & ~trace.skipped
@@ -76,20 +95,6 @@ def _bad_rows(history: History) -> Mask:
     """The updates with non-finite gradients, other than the overflows that a scaler handled."""
     trace = history.trace
     return trace.any_nonfinite & ~(trace.skipped & (trace.loss_scale >= 1))
-
-
-def _written_facts(history: History) -> list[Facts]:
-    """Those that a rerun or a rollback has not replaced."""
-    trace = history.trace
-
-    def stands(facts: Facts) -> bool:
-        later = trace.steps[trace.wall_times > facts.wall_time]
-        # An attempt that took no step is followed by the update that takes its number.
-        went_back = (later <= facts.step - (not facts.took_step)).any()
-        is_repeated = trace.parts[trace.steps == facts.step].any()  # by the user's own step
-        return is_repeated or not (went_back and later.max() >= facts.step)
-
-    return sorted(filter(stands, history.nonfinite_facts), key=lambda facts: facts.wall_time)
 
 
 def _traced_facts(history: History, bad: Mask) -> list[Facts]:

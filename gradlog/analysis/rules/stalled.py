@@ -20,7 +20,7 @@ SMALL_RATE, ROUNDING = 1e-5, 2e-7
 # A rate this small would be too small in any type.
 TINY_RATE = 1e-7
 # A rising rate is no warm-up if it is still this small after this many steps.
-HOPELESS, LONG_WARM_UP = 1e-9, 100
+NEGLIGIBLE_RATE, LONG_WARM_UP = 1e-9, 100
 # A schedule has collapsed once its rate is this far below its peak.
 COLLAPSED = 1e-4
 # A stall must take this many checks, and this share of the run.
@@ -72,8 +72,10 @@ class _Checks:
     def is_warming_up(self) -> Mask:
         rates = np.where(self.present, self.rate, np.nan)
         earlier = self.present & (self.present[::-1].cumsum(axis=0)[::-1] > 1)
-        is_hopeless = (last(rates) <= HOPELESS) & (self.steps[-1] - self.steps[0] >= LONG_WARM_UP)
-        return np.asarray((last(rates) > last(np.where(earlier, rates, np.nan))) & ~is_hopeless)
+        is_too_low = (last(rates) <= NEGLIGIBLE_RATE) & (
+            self.steps[-1] - self.steps[0] >= LONG_WARM_UP
+        )
+        return np.asarray((last(rates) > last(np.where(earlier, rates, np.nan))) & ~is_too_low)
 
 
 def stalled(history: History) -> list[Finding]:
@@ -104,9 +106,8 @@ def _rate_of_zero(history: History, checks: _Checks, left: Mask) -> list[Finding
     held &= left
     # The trace has the rates of the updates after the last check.
     has_resumed = len(history.trace) and (history.trace.lr[-1] > 0).all()
-    if (has_resumed and (history.trace.lr == 0).any()) or not (
-        held & (highest(history.norm) > 0)
-    ).any():
+    has_gradient = (held & (highest(history.norm) > 0)).any()
+    if (has_resumed and (history.trace.lr == 0).any()) or not has_gradient:
         return []
     tensors = history.named(held)
     message = (

@@ -13,12 +13,12 @@ from gradlog.analysis.rules.history import History, Mask
 from gradlog.analysis.rules.series import highest
 from gradlog.format.sketch import Floats, Ints
 
-# A slice goes without at a step if its norm is at most this share of the strongest slice's.
+# A slice is idle at a step if its norm is at most this share of the strongest slice's.
 NEXT_TO_NONE = 1e-3
-# It is starved if it goes without in this share of the logged steps from some step to the end.
+# It is starved if it is idle in this share of the logged steps from some step to the end.
 MOSTLY = 0.9
 FEWEST_RECORDS, FEWEST_STEPS = 5, 10
-# With few tokens, experts go without by chance. Starving must be less likely than this.
+# With few tokens, experts are idle by chance. Starving must be less likely than this.
 BY_CHANCE = 1e-3
 # It is a warning if this share of the slices starve, or one does for this share of the run.
 MANY, LONG = 0.25, 0.5
@@ -64,7 +64,7 @@ def starved(history: History) -> list[Finding]:
     tensors, name = tuple(dict.fromkeys(held)), worst.sliced.tensors[worst.slices[0]][0]
     is_expert = bool(re.search("expert|moe", name, re.IGNORECASE))
     numbers = ", ".join(str(worst.sliced.numbers[at]) for at in worst.slices[:8])
-    numbers += ", …" * (len(worst.slices) > 8)
+    numbers += " and others" * (len(worst.slices) > 8)
     count, noun = len(worst.sliced.tensors), "experts" if is_expert else "slices"
     message = (
         f"{len(worst.slices)} of the {count} {noun} of {worst.sliced.name} got no gradient, or "
@@ -111,13 +111,13 @@ def _judge(sliced: _Sliced, steps: Ints) -> _Starved | None:
     counts = np.isfinite(sliced.norms).all(axis=1) & (strongest > 0)
     if counts.sum() < FEWEST_RECORDS:
         return None
-    steps, without = steps[counts], (sliced.norms <= NEXT_TO_NONE * strongest[:, None])[counts]
-    from_here, remaining = without[::-1].cumsum(axis=0)[::-1], np.arange(len(steps), 0, -1)
-    starts = without & (from_here >= MOSTLY * remaining[:, None]) & without[-2:].any(axis=0)
+    steps, idle = steps[counts], (sliced.norms <= NEXT_TO_NONE * strongest[:, None])[counts]
+    from_here, remaining = idle[::-1].cumsum(axis=0)[::-1], np.arange(len(steps), 0, -1)
+    starts = idle & (from_here >= MOSTLY * remaining[:, None]) & idle[-2:].any(axis=0)
     starts &= ((remaining >= FEWEST_RECORDS) & (steps[-1] - steps >= FEWEST_STEPS))[:, None]
     onsets, lasting = starts.argmax(axis=0), starts.any(axis=0)
-    fed = ~(lasting & (np.arange(len(steps))[:, None] >= onsets))
-    often = (without & fed).sum() / max(fed.sum(), 1)
+    healthy = ~(lasting & (np.arange(len(steps))[:, None] >= onsets))
+    often = (idle & healthy).sum() / max(healthy.sum(), 1)
     missed = from_here[onsets, np.arange(len(onsets))]
     lasting &= often ** (MOSTLY * missed) * len(onsets) < BY_CHANCE
     if not lasting.any():

@@ -18,7 +18,7 @@ FP16_SMALLEST, FP16_LAST_BITS, FP16_SUBNORMAL = -24, -22, -14
 AT_THE_FLOOR = 0.25
 ZEROS = 0.02
 # This many values at float16's floor, with none below it, would not come from float32.
-FLOOR_WITNESSES = 50
+MANY_AT_FLOOR = 50
 # Clipping and averaging are taken to lower the floor by at most this many octaves.
 FLOOR_SHIFT = 10
 # A note is given if float16 would flush this share of all non-zero values.
@@ -40,16 +40,20 @@ def being_lost(history: History) -> list[Finding]:
     in_fp16 = _in_fp16(history, shift, at_floor)
     piled = (at_floor >= AT_THE_FLOOR * history.nonzero) & (history.zero_share >= ZEROS) & ~zero
     # An all-zero tensor is underflow, not dead units, if other gradients are close to underflow.
-    sinking = (piled & history.is_matrix).any(axis=1) | (faint | zero | ~history.logged).all(axis=1)
-    starved = in_fp16 & (piled | (zero & sinking[:, None]))
+    near_floor = (piled & history.is_matrix).any(axis=1) | (faint | zero | ~history.logged).all(
+        axis=1
+    )
+    underflowing = in_fp16 & (piled | (zero & near_floor[:, None]))
 
-    streak = final_streak(starved, history.logged)
-    lost = (starved.sum(axis=0) * 2 > history.logged.sum(axis=0)) | lasts(streak, history.steps)
+    streak = final_streak(underflowing, history.logged)
+    lost = (underflowing.sum(axis=0) * 2 > history.logged.sum(axis=0)) | lasts(
+        streak, history.steps
+    )
     if not (lost & history.is_matrix).any():
         return []
     lost &= np.isin(history.layers, history.layers[lost & history.is_matrix])
-    place = int(starved[:, lost].any(axis=1).argmax())
-    cells = starved & lost
+    place = int(underflowing[:, lost].any(axis=1).argmax())
+    cells = underflowing & lost
     zero_share = 1 - history.nonzero[cells].sum() / history.count[cells].sum()
     floor_share = at_floor[cells].sum() / history.count[cells].sum()
     scale, tensors = history.loss_scale[place], history.named(lost)
@@ -71,9 +75,11 @@ def being_lost(history: History) -> list[Finding]:
 def _in_fp16(history: History, shift: Floats, at_floor: Floats) -> Mask:
     """Which gradients went through float16. Autocast hands them over as float32."""
     declared = np.array([dtype == "float16" for dtype in history.dtypes], bool)
-    under_floor = np.nansum(history.count_below(FP16_SMALLEST - shift), axis=0)
-    cut_off = (under_floor == 0) & (highest(at_floor) >= FLOOR_WITNESSES)
-    autocast = cut_off[history.is_matrix].sum() > (under_floor > 0)[history.is_matrix].sum()
+    # A plain histogram's bucket spreads the values at the floor into the octave below it.
+    floor = FP16_SMALLEST - shift - history.from_histograms
+    under_floor = np.nansum(history.count_below(floor), axis=0)
+    stops_at_floor = (under_floor == 0) & (highest(at_floor) >= MANY_AT_FLOOR)
+    autocast = stops_at_floor[history.is_matrix].sum() > (under_floor > 0)[history.is_matrix].sum()
     # Clipping and averaging move the floor a little. Values far below it are float32's own.
     scaled = (history.loss_scale != 1)[:, None]
     if scaled.any():
@@ -107,5 +113,5 @@ def would_be_lost(history: History) -> list[Finding]:
 
 
 def _typical_share(history: History, counts: Floats) -> float:
-    shares = np.nansum(counts, axis=1) / np.nansum(history.nonzero, axis=1)
+    shares = np.where(history.logged, counts, 0).sum(axis=1) / np.nansum(history.nonzero, axis=1)
     return float(median(shares[:, None])[0])

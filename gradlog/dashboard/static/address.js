@@ -1,31 +1,27 @@
 // Keeps the view in the URL's fragment, beside whatever TensorBoard keeps there.
 
-const text = { read: String, write: String };
-const integer = {
-  read: (value) => (/^-?\d+$/.test(value) ? Number(value) : undefined),
-  write: String,
-};
-const list = {
-  read: (value) => value.split("\n").filter(Boolean),
-  write: (values) => values.join("\n"),
-};
+import { FIELDS } from "./fields.js";
 
-const FIELDS = {
-  run: text,
-  versus: text,
-  metric: text,
-  filter: text,
-  layer: text,
-  fold: text,
-  step: integer,
-  from: integer,
-  to: integer,
-  toggled: list,
-};
+/**
+ * Returns a function that says which act of the user's is under way. Each click or choice is one,
+ * and so is a whole stretch of keys, typing and scrolling.
+ */
+function watchActs() {
+  const STRETCH = {};
+  let act = {};
+  const listen = (type, next) => addEventListener(type, (event) => (act = next(event)), true);
+  for (const type of ["keydown", "input", "wheel"]) listen(type, () => STRETCH);
+  for (const type of ["pointerdown", "change"]) listen(type, () => ({}));
+  // A click with no count was made with the keyboard.
+  listen("click", ({ detail }) => (detail ? act : {}));
+  return () => act;
+}
 
-/** `host` is the window whose address the user sees. */
+/** `host` is the window whose address the user sees. Back undoes one act of the user's. */
 export function addressOf(host) {
   const fragment = () => host.location.hash.slice(1);
+  const currentAct = watchActs();
+  let actWritten;
 
   function url(view) {
     const foreign = fragment()
@@ -47,8 +43,19 @@ export function addressOf(host) {
           .map(([key, { read }]) => [key, read(given.get(key))]),
       );
     },
-    write: (view) => host.history.replaceState(host.history.state, "", url(view)),
-    onChange: (listener) => host.addEventListener("hashchange", listener),
+    write(view) {
+      const next = new URL(url(view)).href;
+      if (next === host.location.href) return;
+      const method = currentAct() === actWritten ? "replaceState" : "pushState";
+      host.history[method](host.history.state, "", next);
+      actWritten = currentAct();
+    },
+    onChange(listener) {
+      host.addEventListener("hashchange", () => {
+        actWritten = undefined;
+        listener();
+      });
+    },
   };
 }
 

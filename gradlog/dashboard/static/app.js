@@ -1,146 +1,176 @@
 // Holds the view, and redraws when it or the log changes.
 
-import { fill, html, whenChanged } from "./dom.js";
-import { peakAmong } from "./figures.js";
-import { createHeatmap } from "./heatmap.js";
-import { handleKey } from "./keyboard.js";
-import { createLayerView } from "./layer.js";
-import { emptyState, progress } from "./placeholders.js";
+import { createCharts } from "./charts.js";
+import { html } from "./dom.js";
+import { ALL_STEPS } from "./fields.js";
+import { keepingFocus } from "./focus.js";
+import { learnLabels } from "./labels.js";
+import { createNotices } from "./notices.js";
+import { createPickers } from "./pickers.js";
+import { createBanner, createPlaceholder } from "./placeholders.js";
+import { readingOf } from "./reading.js";
 import { reveal } from "./rows.js";
+import { chooseRuns, loadRun, opensTable, withAttempts } from "./runs.js";
 import { loadScene } from "./scene.js";
 import { createSidebar } from "./sidebar.js";
-import { Timeline } from "./timeline.js";
+import { createSweep } from "./sweep.js";
 import { createToolbar } from "./toolbar.js";
+import { watchIndex } from "./watch.js";
 
-const POLL_MS = 2000;
-const POLL_LOADING_MS = 100;
-
-/** Fills the document's body. Returns a function to call with true for the dark theme. */
-export function mount(source, address) {
-  let view = address.read();
+/**
+ * Fills the document's body. `sourceOf` gives the source for one way of reading the log.
+ * Returns a function to call with true for the dark theme.
+ */
+export function mount(sourceOf, address) {
+  let view = {};
+  let source;
+  let stopWatching;
   let index;
   let loading;
-  let firstRead = true;
-  let scene;
+  // What is drawn: `scene` for the charts, `table` for all runs, or neither.
+  let drawn = {};
   let updates = 0;
 
-  const toolbar = createToolbar({ change, showRun });
-  const heatmap = createHeatmap({ change, openCell });
-  const layerView = createLayerView(change);
-  const sidebar = createSidebar({ showRun, follow, address: address.url });
-  const main = html("main", {}, heatmap.element, layerView.element);
-  const app = html("div", { class: "app", hidden: "" }, toolbar.element, main, sidebar.element);
-  const placeholder = html("div", { class: "placeholder" });
-  const banner = html("p", { class: "banner", role: "alert", hidden: "" });
-  const laterProgress = html("progress", {
-    class: "later",
-    "aria-label": "Reading new events",
-    hidden: "",
-  });
-  const showEmpty = whenChanged((reading, log) =>
-    fill(placeholder, reading ? progress(reading) : emptyState(log)),
-  );
+  const linkTo = (place) => address.url(viewOf(place));
+  const pickers = createPickers({ change, showRun });
+  const toolbar = createToolbar({ change, pickers: pickers.elements });
+  const charts = createCharts({ change, filter: toolbar.filter });
+  const sidebar = createSidebar({ change, open, showRun, follow, linkTo });
+  const sweep = createSweep({ change, open, address: linkTo });
+  const app = html("div", { class: "app" }, toolbar.element, charts.element, sidebar.element);
+  const notices = createNotices(change);
+  const placeholder = createPlaceholder(open);
+  const banner = createBanner();
+
+  /** The view of a place in this log, with nothing kept but how the log is read and listed. */
+  function viewOf(place) {
+    return { ...readingOf(view), sort: view.sort, runs: view.runs, ...place };
+  }
+
+  function setView(next) {
+    const rereads = !source || JSON.stringify(readingOf(next)) !== JSON.stringify(readingOf(view));
+    view = next;
+    if (rereads) {
+      stopWatching?.();
+      [source, index] = [sourceOf(readingOf(view)), undefined];
+      stopWatching = watchIndex(source, { onIndex, onError: banner.report });
+    }
+    return update();
+  }
+
+  function go(next) {
+    address.write(next);
+    return setView(next);
+  }
 
   function change(patch) {
-    view = { ...view, ...patch };
-    address.write(view);
-    return update();
+    return go({ ...view, ...patch });
+  }
+
+  async function open(place) {
+    await go(viewOf(place));
+    if (place.layer !== undefined) await showLayer();
   }
 
   /** Choosing the run on the right swaps the two. */
   function showRun(run) {
-    const versus = run === view.versus ? scene.view.run : view.versus;
-    change({ run, versus, from: undefined, to: undefined });
-  }
-
-  /** Opens a cell's layer, at the most extreme of the steps that the cell covers. */
-  async function openCell(layer, side, [first, last]) {
-    await change({ layer, step: first });
-    const figures = scene?.tracks[side]?.layer?.figures;
-    const peak = figures && first < last ? peakAmong(figures, first, last) : null;
-    if (peak !== null && view.layer === layer) await change({ step: figures.step[peak] });
+    const shown = drawn.scene.view;
+    change({ run, versus: run === view.versus ? shown.run : view.versus, ...ALL_STEPS });
   }
 
   /** Opens a finding's layer and step, undoing whatever would hide them. */
   async function follow({ run, ...place }) {
-    const runs = run === scene.view.versus ? {} : { run };
-    await change({ ...runs, ...place, filter: undefined, from: undefined, to: undefined });
-    heatmap.seekLayer();
-    await change({ toggled: reveal(scene.names, view, view.layer) });
+    const runs = run === drawn.scene.view.versus ? {} : { run };
+    await change({ ...runs, panel: undefined, ...place, filter: undefined, ...ALL_STEPS });
+    await showLayer();
+  }
+
+  async function showLayer() {
+    if (!drawn.scene) return;
+    charts.seekLayer();
+    await change({ toggled: reveal(drawn.scene.names, view, view.layer) });
+    charts.element.scrollIntoView({ block: "nearest" });
+  }
+
+  async function onIndex(latest, reading) {
+    const changed = JSON.stringify(latest) !== JSON.stringify(index);
+    [index, loading] = [latest, reading];
+    if (changed || banner.isReporting() || !index.runs.length) await update();
+    banner.showProgress(index.runs.length > 0 && loading);
+  }
+
+  async function load(log, wanted) {
+    if (!log.runs.length) return {};
+    if (opensTable(wanted, log.runs)) {
+      // Revisions only grow, so with the count of runs the highest stands for them all.
+      const revision = Math.max(...log.runs.map((run) => run.revision));
+      return { table: await source.get("sweep", { revision, count: log.runs.length }) };
+    }
+    const runs = await Promise.all(chooseRuns(wanted, log.runs).map((run) => loadRun(source, run)));
+    const chosen = { ...wanted, run: runs[0].name, versus: runs[1]?.name };
+    return { scene: await loadScene(source, runs, chosen), runs };
   }
 
   async function update() {
-    if (!index) return;
     const ticket = ++updates;
     app.ariaBusy = true;
+    if (!index) return;
     try {
-      const loaded = index.runs.length ? await loadScene(source, index, view) : undefined;
+      const log = index;
+      const loaded = await load(log, view);
       if (ticket !== updates) return;
-      scene = loaded;
-      // Once chosen, the run stays, even if another later has worse findings.
-      view.run ??= scene?.view.run;
-      report(null);
+      drawn = { ...loaded, log };
+      // The first choice stays, even if more runs come or another has worse findings.
+      if (drawn.table) view.table = "runs";
+      view.run ??= drawn.scene?.view.run;
+      view.versus ??= drawn.scene?.view.versus;
+      banner.report(null);
       draw();
-      app.ariaBusy = !scene;
+      app.ariaBusy = !drawn.scene;
     } catch (error) {
-      report(error);
+      if (ticket === updates) banner.report(error);
     }
   }
 
   function draw() {
-    app.hidden = !scene;
-    placeholder.hidden = Boolean(scene);
-    if (!scene) return index && showEmpty(loading, index);
+    const { log, scene, table, runs = [] } = drawn;
+    keepingFocus(() => {
+      const tableOpens = table && app.contains(document.activeElement);
+      app.hidden = !scene;
+      if (!table) sweep.element.remove();
+      else if (!sweep.element.isConnected) app.after(sweep.element);
+      placeholder.element.hidden = Boolean(scene || table);
+      if (!log) return;
+      learnLabels(withAttempts(log.runs), runs);
+      notices.draw(table || loading?.first ? {} : view, log.runs, runs);
+      if (scene) drawScene(scene, log);
+      else if (table) sweep.draw(table, view, log.problems);
+      else placeholder.draw(log, loading, readingOf(view).histograms);
+      if (tableOpens) sweep.focus();
+    });
+  }
+
+  function drawScene(scene, log) {
     if (!app.offsetWidth) return; // another tab of TensorBoard is in front
     app.style.setProperty("--runs", scene.tracks.length);
     app.style.setProperty("--longest", scene.longestName);
-    layerView.element.hidden = scene.view.layer === undefined;
-    const width = heatmap.trackWidth();
-    for (const track of scene.tracks) track.timeline = new Timeline(track.flow, scene.view, width);
+    pickers.draw(log.runs, scene.view);
     toolbar.draw(scene);
-    sidebar.draw(scene);
-    heatmap.draw(scene);
-    if (!layerView.element.hidden) layerView.draw(scene);
+    sidebar.draw(scene, log, source.live);
+    charts.draw(scene);
   }
 
-  function report(error) {
-    banner.hidden = !error;
-    const cause =
-      error instanceof TypeError
-        ? `No answer from TensorBoard (${error.message}).`
-        : error?.message;
-    if (error) fill(banner, `${cause} Trying again.`);
-  }
-
-  async function poll() {
-    try {
-      if (!index || (!document.hidden && innerWidth)) {
-        const { loading: reading, ...latest } = await source.get("index");
-        const changed = JSON.stringify(latest) !== JSON.stringify(index);
-        // After the first read, a slow search that finds nothing new is not worth showing.
-        firstRead &&= Boolean(reading);
-        [index, loading] = [latest, firstRead || reading?.done < reading?.total ? reading : null];
-        if (changed || !banner.hidden || !scene) await update();
-        Object.assign(laterProgress, {
-          hidden: !(scene && loading?.total),
-          max: loading?.total || 1,
-          value: loading?.done ?? 0,
-        });
-      }
-    } catch (error) {
-      report(error);
-    }
-    if (source.live) setTimeout(poll, loading ? POLL_LOADING_MS : POLL_MS);
-  }
-
-  document.body.append(app, placeholder, laterProgress, banner);
+  document.body.append(notices.element, app, placeholder.element, banner.element);
   addEventListener("resize", draw);
-  addEventListener("keydown", (event) => scene && handleKey(event, scene, change, toolbar.filter));
-  address.onChange(() => {
-    view = address.read();
-    update();
+  addEventListener("keydown", (event) => {
+    if (drawn.scene && !event.target.matches("textarea")) charts.handleKey(event, view);
   });
-  poll();
+  address.onChange(() => {
+    setView(address.read());
+    // The toolbar leaves the filter alone while it has the focus.
+    toolbar.filter.value = view.filter ?? "";
+  });
+  setView(address.read());
 
   return (dark) => {
     document.documentElement.classList.toggle("dark", dark);

@@ -1,8 +1,13 @@
 // One tensor's magnitudes over time, on a log axis that marks where fp16 and fp8 run out.
 
-import { AXIS_HEIGHT, gridLines, linePath, stepAxis, stepMarker } from "./axis.js";
+import { AXIS_HEIGHT, gridLines, linePath, stepMarker, stepTicks } from "./axis.js";
 import { html, svg } from "./dom.js";
+import { EXACT, recordLines, recordsBySlot, recordsOf, rmsOf, tracedLines } from "./figures.js";
+import { whole } from "./format.js";
+import { swatch } from "./legend.js";
+import { drawLine, nearestPoint, valuesOf } from "./lines.js";
 import { logScale } from "./scales.js";
+import { Timeline } from "./timeline.js";
 
 // The smallest positive and the largest value of each format. fp8 e5m2 ends at 57,344, which on
 // this axis is where fp16 does.
@@ -19,12 +24,21 @@ const CEILINGS = [
 const STRIP = 10; // NaN and inf have a strip above the axis, and zero one below
 const GAP = 5;
 const LABEL_HEIGHT = 12;
+// The pointer finds a step of the trace from this far.
+const REACH = 4;
+
+/** The RMS before clipping at every step, as a list of one line or none. */
+function tracedRms({ traced, lane }) {
+  return traced?.size ? [{ ...rmsOf(traced), lane, colour: "colour1" }] : [];
+}
 
 /** One axis for all the runs' layers, wide enough to show the formats' lower limits. */
-export function magnitudeAxis(layers, height) {
-  const ends = layers
-    .filter((layer) => layer.octaves)
-    .flatMap((layer) => [layer.exponent, layer.exponent + layer.octaves]);
+function magnitudeAxis(layers, height) {
+  const sizes = layers.flatMap((layer) => [...layer.figures.absmax, ...valuesOf(tracedRms(layer))]);
+  const ends = [
+    ...layers.flatMap(({ exponent, octaves }) => (octaves ? [exponent, exponent + octaves] : [])),
+    ...new Set(sizes.filter((size) => size > 0).map((size) => Math.floor(Math.log2(size)))),
+  ];
   const [low, high] = [Math.min(...ends, -24) - 1, Math.max(...ends, -9) + 2];
   const scale = logScale(low * Math.log10(2), high * Math.log10(2));
   const [top, bottom] = [STRIP + GAP, height - AXIS_HEIGHT - STRIP - GAP];
@@ -47,18 +61,24 @@ export function magnitudeAxis(layers, height) {
   };
 }
 
-/** The largest share of the tensor's elements in each octave, among the slot's steps. */
-export function sharesAt({ shares, octaves }, timeline, slot) {
+/**
+ * The largest share of the tensor's elements in each octave, among the slot's steps. It is NaN
+ * where the buckets of a plain histogram were too coarse to tell.
+ */
+function sharesAt({ shares, octaves }, timeline, slot) {
   const [start, end] = timeline.columns(slot);
   return Array.from({ length: octaves }, (_, octave) => {
-    let most = 0;
-    for (let column = start; column < end; column++)
-      most = Math.max(most, shares[column * octaves + octave]);
+    let most = NaN;
+    for (let column = start; column < end; column++) {
+      const share = shares[column * octaves + octave];
+      if (Number.isNaN(most) || share > most) most = share;
+    }
     return most;
   });
 }
 
-function paint(canvas, layer, timeline, axis, figures) {
+/** Paints the known shares, and returns the outlines of the areas of which nothing is known. */
+function paint(canvas, layer, timeline, axis, records) {
   Object.assign(canvas, { width: timeline.width, height: axis.height });
   const context = canvas.getContext("2d");
   const style = getComputedStyle(document.body);
@@ -68,22 +88,28 @@ function paint(canvas, layer, timeline, axis, figures) {
   const edges = Array.from({ length: layer.octaves + 1 }, (_, i) =>
     Math.round(axis.y(2 ** (layer.exponent + i))),
   );
-  const fullest = layer.shares.reduce((most, share) => Math.max(most, share), 0);
-  for (let slot = 0; slot < timeline.slots; slot++) {
-    const left = timeline.left(slot);
+  const fullest = layer.shares.reduce((most, share) => (share > most ? share : most), 0);
+  const unknown = timeline.map((slot) => {
+    const [left, width] = [timeline.left(slot), timeline.left(slot + 1) - timeline.left(slot)];
     // Even one element leaves a trace.
     const block = (colour, share, top, height) => {
       if (!(share > 0)) return;
       Object.assign(context, { fillStyle: colour, globalAlpha: 0.08 + 0.92 * share ** 0.75 });
-      context.fillRect(left, top, timeline.left(slot + 1) - left, Math.max(height, 1));
+      context.fillRect(left, top, width, Math.max(height, 1));
     };
-    sharesAt(layer, timeline, slot).forEach((share, i) =>
+    const shares = sharesAt(layer, timeline, slot);
+    shares.forEach((share, i) =>
       block(ink, share / fullest, edges[i + 1], edges[i] - edges[i + 1]),
     );
-    const { nans, infs, zeros, count } = figures[slot] ?? {};
-    block(alarm, Math.sign(nans + infs), 0, STRIP);
+    const { nonfinite, zeros, count, absmax } = records[slot] ?? {};
+    block(alarm, nonfinite, 0, STRIP);
     block(grey, zeros / count, axis.bottom + GAP, STRIP);
-  }
+    if (!Number.isNaN(zeros)) return [];
+    const lowestKnown = shares.findIndex((share) => share >= 0);
+    const top = lowestKnown >= 0 ? edges[lowestKnown] : absmax > 0 ? axis.y(absmax) : axis.top;
+    return `M${left},${top}h${width}V${axis.bottom + GAP + STRIP}h${-width}z`;
+  });
+  return unknown.flat();
 }
 
 function limitLines({ limits, y }, width) {
@@ -93,7 +119,7 @@ function limitLines({ limits, y }, width) {
 }
 
 /** The limits' names, for the margin right of the charts. They give way to each other. */
-export function limitNames({ limits, y }) {
+function limitNames({ limits, y }) {
   let top = -Infinity;
   return limits.map(([name, limit]) => {
     top = Math.max(y(limit), top + LABEL_HEIGHT);
@@ -101,32 +127,73 @@ export function limitNames({ limits, y }) {
   });
 }
 
-/** `figures` holds the figures of each slot, and null where the tensor was not logged. */
-export function drawDistribution(layer, timeline, axis, figures, step) {
+function chart(layer, axis) {
+  const { lane } = layer;
+  const timeline = new Timeline(layer, lane);
+  const all = recordsOf(layer);
+  const records = recordsBySlot(all, timeline);
+  const traced = tracedRms(layer);
   const canvas = html("canvas");
-  paint(canvas, layer, timeline, axis, figures);
+  const unknown = paint(canvas, layer, timeline, axis, records).join("");
   const { width } = timeline;
   const floor = axis.height - AXIS_HEIGHT;
-  const peaks = figures.map((one, slot) =>
-    one?.absmax > 0 ? [timeline.middle(slot), axis.y(one.absmax)] : null,
+  const peaks = records.map((one) =>
+    one?.absmax > 0 ? [lane.axis.middle(one.step), axis.y(one.absmax)] : null,
   );
-  return html(
+  const element = html(
     "div",
     { class: "distribution" },
     svg(
       "svg",
       { height: axis.height, "aria-hidden": "true" },
-      [0, floor - STRIP].map((y) => svg("rect", { class: "strip", x: 0, y, width, height: STRIP })),
+      [0, floor - STRIP].map((y) => svg("rect", { class: "band", x: 0, y, width, height: STRIP })),
       gridLines(axis.ticks, width),
     ),
+    unknown.length > 0 && html("div", { class: "unknown", style: `clip-path:path("${unknown}")` }),
     canvas,
     svg(
       "svg",
       { height: axis.height, role: "img", "aria-label": "Magnitudes over time" },
+      stepMarker(lane, 0, floor + 4),
+      traced.map((line) => drawLine(line, axis.y)),
       svg("path", { class: "peak", d: linePath(peaks) }),
-      stepMarker(timeline, step, 0, floor + 4),
       limitLines(axis, width),
-      stepAxis(timeline, floor),
+      stepTicks(lane.axis, floor),
     ),
   );
+
+  function at(x, y) {
+    const point = nearestPoint(traced, axis.y, x, y);
+    const recorded = records[timeline.slotAt(x)];
+    const step = point?.distance < REACH || !recorded ? point?.step : recorded.step;
+    const record = all.find((one) => one.step === step);
+    const lines = [
+      record ? recordLines(record, EXACT) : [],
+      tracedLines(layer, step, EXACT, record),
+    ];
+    return step === undefined
+      ? undefined
+      : { step, steps: `step ${whole(step)}`, lines: lines.flat() };
+  }
+  return { element, at };
 }
+
+export const MAGNITUDES = {
+  title: "Magnitudes",
+  has: () => true,
+  draw(layers, height) {
+    const axis = magnitudeAxis(layers, height);
+    return {
+      chart: (layer) => chart(layer, axis),
+      labels: axis.labels,
+      margin: limitNames(axis),
+      key: [
+        layers.some(({ octaves }) => octaves) && swatch("density", "share of elements"),
+        layers.flatMap(recordsOf).some(({ zeros }) => Number.isNaN(zeros)) &&
+          swatch("missing", "unknown"),
+        swatch("peak", "largest"),
+        layers.flatMap(tracedRms).length > 0 && swatch("line colour1", "RMS before clipping"),
+      ],
+    };
+  },
+};

@@ -27,7 +27,7 @@ function build(element, attributes, children) {
   return fill(element, children);
 }
 
-/** Calls `draw` only when `inputs` change, so that a live update keeps focus and selections. */
+/** Calls `draw` only when `inputs` change, so that a live update keeps selected text. */
 export function whenChanged(draw) {
   let drawn;
   return (...inputs) => {

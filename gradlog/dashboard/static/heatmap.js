@@ -1,31 +1,29 @@
 // The heat map: a row of text and one canvas a run for each tensor or folded group.
 
-import { membersAt, paintCells } from "./cells.js";
+import { cellAt, paintCells } from "./cells.js";
 import { fill, html, pathText, whenChanged } from "./dom.js";
-import { counted, runLabel, stepRange } from "./format.js";
+import { counted, stepRange } from "./format.js";
+import { runLabel } from "./labels.js";
 import { describeCell } from "./metrics.js";
-import { drawNorm } from "./norm.js";
 import { followPointer } from "./pointer.js";
 import { placeRows, toggle } from "./rows.js";
 
 const MARGIN = 12;
+// The story scrolls away with the rows until it covers no more than this share of the room.
+const STORY_SHARE = 0.55;
 
-export function createHeatmap({ change, openCell }) {
-  const norm = html(
-    "div",
-    { class: "norm" },
-    html("div", { class: "tracks" }),
-    html("div", { class: "tracks" }),
-  );
+/** `story` is the element that stays above the rows, and `pick(lane, step, layer)` opens a cell. */
+export function createHeatmap(story, { change, pick }) {
   const list = html("div", { class: "rows", role: "tree", "aria-label": "Layers in model order" });
   const note = html("p", { class: "absent", role: "status" });
   const element = html(
     "section",
     { class: "heatmap", tabindex: -1, onscroll: paintVisible },
-    norm,
+    story,
     list,
     note,
   );
+  let scrolledAway = 0;
   let scene;
   let painted = new Set();
   let shownLayer;
@@ -42,7 +40,7 @@ export function createHeatmap({ change, openCell }) {
         title: row.name,
         "aria-level": row.depth + 1,
         "aria-expanded": row.group && String(row.open),
-        style: `padding-left:${row.depth * 12}px`,
+        style: `--depth:${row.depth}`,
         // Dragging across a name selects it, and opens nothing.
         onclick: (event) => (event.detail === 0 || getSelection().isCollapsed) && activate(),
       },
@@ -51,32 +49,31 @@ export function createHeatmap({ change, openCell }) {
     );
   }
 
+  const seriesIn = (row, side) => row.members.map((name) => scene.tracks[side].series.get(name));
+
   function cells(index, side) {
-    const track = () => scene.tracks[side];
-    const cellOf = (name, slot) =>
-      track().series.has(name)
-        ? track().timeline.extremes(track().series.get(name), slot)
-        : undefined;
-    // Of the tensors that share a line of pixels, the one whose colour it has.
-    const memberAt = (slot, y) => {
-      const { members, band } = scene.rows[index];
-      const high = (name) => (cellOf(name, slot)?.high >= 0 ? cellOf(name, slot).high : -1);
-      return members
-        .slice(...membersAt(y, band, members.length))
-        .reduce((best, name) => (high(name) > high(best) ? name : best));
+    const locate = (x, y) => {
+      const row = scene.rows[index];
+      const series = seriesIn(row, side);
+      const found = cellAt(x, y, row.band, series, scene.scale);
+      return { ...found, name: row.members[found.member], series: series[found.member] };
     };
-    const holder = html("div", { class: "cells" }, html("canvas", { width: 0, height: 0 }));
-    followPointer(holder, {
-      timeline: () => track().timeline,
-      describe: (slot, y) => ({
-        title: memberAt(slot, y),
-        subtitle: `${runLabel(track().run.name)}, ${stepRange(...track().timeline.steps(slot))}`,
-        lines: describeCell(cellOf(memberAt(slot, y), slot), scene.metric),
-      }),
-      pick: (slot, y) => openCell(memberAt(slot, y), side, track().timeline.steps(slot)),
-      change,
+    return followPointer(html("div", { class: "cells" }, html("canvas", { width: 0, height: 0 })), {
+      describe(x, y) {
+        const { name, series, slot, cell } = locate(x, y);
+        const steps = cell && stepRange(...series.timeline.steps(slot));
+        return {
+          title: name,
+          subtitle: [runLabel(scene.tracks[side].run.name), steps].filter(Boolean).join(", "),
+          lines: describeCell(cell, scene.metric, scene.tracks[side].missing),
+        };
+      },
+      pick(x, y) {
+        const { name, series, step } = locate(x, y);
+        const lane = series?.lane ?? scene.tracks[side].lead;
+        pick(lane, step ?? lane.axis.stepAt(x), name);
+      },
     });
-    return holder;
   }
 
   const build = whenChanged((rows, runs) => {
@@ -92,31 +89,40 @@ export function createHeatmap({ change, openCell }) {
         ),
       ),
     );
-    labels()
-      .find((one) => one.title === focused)
-      ?.focus({ preventScroll: true });
+    if (focused !== false) focusRow(focused);
   });
 
   const labels = () => [...list.children].map((row) => row.firstChild);
-  const room = () => element.clientHeight - norm.offsetHeight;
+  const room = () => element.clientHeight - story.offsetHeight;
+
+  /** A name that has no row of its own leaves the focus on its group, or else on the first row. */
+  function focusRow(name) {
+    const { rows } = scene;
+    const index = rows.findLastIndex((row) => row.members.some((one) => one.startsWith(name)));
+    const own = labels().find((one) => one.title === name);
+    (own ?? labels()[Math.max(index, 0)] ?? element).focus({ preventScroll: true });
+  }
 
   // A thousand canvases would be slow, so a row is painted when it scrolls into view.
   function paintVisible() {
-    const [top, bottom] = [element.scrollTop, element.scrollTop + room()];
+    const [top, bottom] = [element.scrollTop - scrolledAway, element.scrollTop + room()];
     scene.rows.forEach((row, index) => {
       if (painted.has(index) || row.top + row.height < top - 200 || row.top > bottom + 200) return;
       painted.add(index);
-      list.children[index].querySelectorAll("canvas").forEach((canvas, side) => {
-        const { series, timeline } = scene.tracks[side];
-        paintCells(
-          canvas,
-          row.band,
-          row.members.map((name) => series.get(name)),
-          timeline,
-          scene.scale,
+      list.children[index]
+        .querySelectorAll("canvas")
+        .forEach((canvas, side) =>
+          paintCells(canvas, scene.axis.width, row.band, seriesIn(row, side), scene.scale),
         );
-      });
     });
+  }
+
+  /** The left and right edges of the picked step's cell, or of the whole row. */
+  function cursorEdges(series) {
+    const { timeline, lane } = series ?? {};
+    const slot = lane?.axis.holds(lane.step) ? timeline.slotOf(lane.step) : -1;
+    const isInside = slot >= 0 && lane.step < lane.end;
+    return isInside ? [timeline.left(slot), timeline.left(slot + 1)] : [0, scene.axis.width];
   }
 
   function markSelection() {
@@ -132,30 +138,21 @@ export function createHeatmap({ change, openCell }) {
     const row = rows[index];
     const height = row.band / row.members.length;
     list.children[index].querySelectorAll(".cells").forEach((holder, side) => {
-      const { timeline } = tracks[side];
-      const slot = timeline.slotOf(view.step);
-      const [left, right] =
-        slot < 0 ? [0, timeline.width] : [timeline.left(slot), timeline.left(slot + 1)];
+      const [left, right] = cursorEdges(tracks[side].series.get(view.layer));
       const top = row.members.indexOf(view.layer) * height;
       const style = `left:${left}px;width:${right - left}px;top:${top}px;height:${height}px`;
       holder.append(html("div", { class: "cursor", style }));
     });
-    const hidden = row.top < element.scrollTop || row.top + row.height > element.scrollTop + room();
-    if (hidden && view.layer !== shownLayer)
-      element.scrollTop = row.top + (row.height - room()) / 2;
+    const [top, bottom] = [element.scrollTop - scrolledAway, element.scrollTop + room()];
+    if ((row.top < top || row.top + row.height > bottom) && view.layer !== shownLayer)
+      element.scrollTop = row.top + (row.height - room() + scrolledAway) / 2;
     shownLayer = view.layer;
   }
 
   return {
     element,
 
-    /** The width of each run's chart, once the grid has its columns. */
-    trackWidth() {
-      return Math.max(
-        1,
-        Math.floor(parseFloat(getComputedStyle(norm.firstChild).gridTemplateColumns.split(" ")[1])),
-      );
-    },
+    focusRow,
 
     /** Makes the next drawing scroll to the open layer, as it does for a newly opened one. */
     seekLayer() {
@@ -165,7 +162,12 @@ export function createHeatmap({ change, openCell }) {
     draw(next) {
       scene = next;
       const { rows, tracks, metric, view } = scene;
-      drawNorm(norm, scene, change);
+      scrolledAway = Math.max(
+        0,
+        story.offsetHeight - Math.floor(element.clientHeight * STORY_SHARE),
+      );
+      story.style.top = `${-scrolledAway}px`;
+      element.style.scrollPaddingTop = `${story.offsetHeight - scrolledAway}px`;
       build(
         rows.map(({ members, ...row }) => ({ ...row, count: members.length })),
         tracks.map(({ run }) => run.name),
@@ -181,7 +183,6 @@ export function createHeatmap({ change, openCell }) {
           html("code", {}, metric.option),
           " to GradLogger.",
         );
-      else if (tracks.every(({ run }) => !run.steps)) fill(note, "No step has a full record yet.");
       else fill(note, "No gradient was logged. The Skipped list says why.");
       markSelection();
       painted = new Set();

@@ -1,117 +1,110 @@
 // The layer view, below the heat map and on its step axis.
 
 import { sideLabels } from "./axis.js";
-import { drawDistribution, limitNames, magnitudeAxis } from "./distribution.js";
+import { MAGNITUDES } from "./distribution.js";
 import { fill, html, nameText, whenChanged } from "./dom.js";
-import { FIGURES, figuresBySlot } from "./figures.js";
-import { counted, runLabel, stepRange, whole } from "./format.js";
+import { figureTable, nearestRecord, recordsOf } from "./figures.js";
+import { counted, whole } from "./format.js";
+import { runLabel } from "./labels.js";
+import { LOSSES } from "./losses.js";
 import { followPointer } from "./pointer.js";
-import { Timeline } from "./timeline.js";
+import { SLICES } from "./slices.js";
 
-function figureTable(sides, step) {
-  const columns = sides.map(
-    ({ timeline, figures }) =>
-      figures[timeline.slotOf(step)] ?? (step === undefined ? figures.findLast(Boolean) : null),
-  );
-  const line = (label, cell) =>
-    html(
-      "tr",
-      {},
-      html("th", { scope: "row" }, label),
-      columns.map((one) => html("td", {}, one ? cell(one, 3) : "–")),
-    );
-  return html(
-    "table",
-    { class: "figures" },
-    sides.length > 1 &&
-      html(
-        "tr",
-        {},
-        html("td"),
-        sides.map(({ run }) =>
-          html("th", { scope: "col", title: run.name }, nameText(runLabel(run.name))),
-        ),
-      ),
-    line("Step", (one) => whole(one.step)),
-    FIGURES.map(([label, cell]) => line(label, cell)),
-  );
-}
+// A panel's `draw(layers, height)` gives its `key`, its side `labels`, and `chart(layer)`. That
+// gives an `element` and `at(x, y)`, which has the `step` at a point and its tooltip's parts.
+const PANELS = { magnitudes: MAGNITUDES, slices: SLICES, losses: LOSSES };
 
-function describe(name, { run, timeline, figures }, slot) {
-  const one = figures[slot];
-  const [first, last] = timeline.steps(slot);
-  const steps = stepRange(first, last);
-  return {
-    title: name,
-    subtitle: `${runLabel(run.name)}, ${one && first < last ? `step ${whole(one.step)} of ${steps}` : steps}`,
-    lines: one ? FIGURES.map(([label, cell]) => [label, cell(one, 7)]) : [["Not logged", ""]],
-  };
-}
+export function createLayerView({ change, pick, close }) {
+  let scene;
+  let exact = false;
+  let toNearest;
 
-export function createLayerView(change) {
   const title = html("h2");
-  const charts = html("div", { class: "tracks" });
-  const close = html(
+  const tabs = Object.entries(PANELS).map(([panel, { title: text }]) =>
+    html("button", { value: panel, onclick: () => change({ panel }) }, text),
+  );
+  const digits = html(
     "button",
-    {
-      class: "close",
-      "aria-label": "Close the layer view",
-      title: "Close (Esc)",
-      onclick: () => change({ layer: undefined, step: undefined }),
-    },
+    { onclick: () => ((exact = !exact), draw(scene)) },
+    "Exact figures",
+  );
+  const key = html("div", { class: "key" });
+  const closer = html(
+    "button",
+    { class: "close", "aria-label": "Close the layer view", title: "Close (Esc)", onclick: close },
     "×",
   );
-  const key = html(
+  const table = html("div");
+  const nearest = html("button", { onclick: () => toNearest() });
+  const untold = html("p", { class: "dim" });
+  const readout = html(
     "div",
-    { class: "key" },
-    html("span", {}, html("i", { class: "swatch density" }), "share of elements"),
-    html("span", {}, html("i", { class: "swatch peak" }), "largest"),
+    { class: "readout", tabindex: 0, role: "group", "aria-label": "Figures" },
+    table,
+    untold,
+    nearest,
   );
+  const side = html("div", { class: "side" });
+  const charts = html("div", { class: "tracks" }, readout, side);
   const element = html(
     "section",
     { class: "layer", "aria-label": "Layer view", hidden: "" },
-    html("header", {}, title, key, close),
+    html("header", {}, title, key, html("div", { class: "buttons" }, tabs), digits, closer),
     charts,
   );
   const retitle = whenChanged((name, detail) =>
     fill(title, nameText(name), html("small", {}, detail)),
   );
 
-  return {
-    element,
-    draw({ tracks, view, metric }) {
-      const layers = tracks.map(({ layer }) => layer).filter(Boolean);
-      const axis = magnitudeAxis(layers, charts.clientHeight);
-      const sides = tracks.map(({ run, layer, timeline: shared }) => {
-        if (!layer) return { run, timeline: shared, figures: [] };
-        const timeline = new Timeline(layer, view, shared.width);
-        return { run, layer, timeline, figures: figuresBySlot(layer, timeline, view.step) };
+  function drawFigures(layers, panel) {
+    digits.ariaPressed = exact;
+    readout.classList.toggle("exact", exact);
+    fill(table, figureTable(scene.tracks, panel, exact));
+    const steps = layers.map(nearestRecord);
+    const isLacking = steps.length > 0 && !steps.includes(undefined);
+    nearest.hidden = untold.hidden = !isLacking;
+    if (!isLacking) return;
+    fill(untold, "This step has no full record here.");
+    fill(nearest, `Go to step ${whole(steps[0])}`);
+    toNearest = () => pick(layers[0].lane, steps[0]);
+  }
+
+  function draw(next) {
+    scene = next;
+    const { tracks, view, metric } = scene;
+    const layers = tracks.map(({ layer }) => layer).filter(Boolean);
+    const offered = Object.keys(PANELS).filter((name) => layers.some(PANELS[name].has));
+    const panel = offered.includes(view.panel) ? view.panel : "magnitudes";
+    for (const tab of tabs) {
+      tab.hidden = offered.length < 2 || !offered.includes(tab.value);
+      tab.ariaPressed = tab.value === panel;
+    }
+    const size = layers.flatMap(recordsOf)[0]?.count;
+    retitle(view.layer, `${metric.subject}${size ? `, ${counted(size, "element")}` : ""}`);
+    drawFigures(layers, panel);
+
+    const shown = layers.filter(PANELS[panel].has);
+    const drawn = shown.length ? PANELS[panel].draw(shown, side.clientHeight) : {};
+    const chart = ({ run, layer }) => {
+      if (!shown.includes(layer)) {
+        const what = layer ? panel : `${metric.subject} of this name`;
+        return html("p", { class: "absent" }, `No ${what} in this run.`);
+      }
+      const { element: plot, at } = drawn.chart(layer);
+      return followPointer(plot, {
+        describe(x, y) {
+          const { steps, lines } = at(x, y) ?? {};
+          return lines && { title: view.layer, subtitle: `${runLabel(run.name)}, ${steps}`, lines };
+        },
+        pick: (x, y) => pick(layer.lane, at(x, y)?.step ?? layer.lane.axis.stepAt(x)),
       });
-      const chart = (side) => {
-        const { layer, timeline, figures } = side;
-        if (!layer)
-          return html("p", { class: "absent" }, `No ${metric.subject} of this name in this run.`);
-        const plot = drawDistribution(layer, timeline, axis, figures, view.step);
-        followPointer(plot, {
-          timeline: () => timeline,
-          describe: (slot) => describe(view.layer, side, slot),
-          pick: (slot) => change({ step: figures[slot]?.step ?? timeline.steps(slot)[0] }),
-          change,
-        });
-        return plot;
-      };
-      const size = sides.flatMap(({ figures }) => figures).find(Boolean)?.count;
-      retitle(
-        view.layer,
-        `${metric.subject} magnitudes${size ? `, ${counted(size, "element")}` : ""}`,
-      );
-      const side = html(
-        "div",
-        { class: "side" },
-        figureTable(sides, view.step),
-        layers.length > 0 && sideLabels(axis.labels),
-      );
-      fill(charts, side, sides.map(chart), layers.length > 0 && limitNames(axis));
-    },
-  };
+    };
+    fill(key, drawn.key);
+    fill(side, sideLabels(drawn.labels ?? []));
+    // The figures stay in place, and so keep their focus and their scrolling.
+    while (side.nextSibling) side.nextSibling.remove();
+    charts.append(...tracks.map(chart), ...(drawn.margin ?? []));
+  }
+
+  return { element, draw };
 }

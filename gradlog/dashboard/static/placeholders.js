@@ -1,10 +1,11 @@
-// What is shown while there is nothing to draw.
+// What is shown while there is nothing to draw, or while what is drawn is behind the log.
 
-import { html } from "./dom.js";
+import { fill, html, whenChanged } from "./dom.js";
+import { histogramChoice } from "./reading.js";
 
 const megabytes = (bytes) => (bytes / 1e6).toLocaleString("en-US", { maximumFractionDigits: 0 });
 
-export function progress({ done, total }) {
+function progress({ done, total }) {
   return [
     html("h1", {}, "Reading event files"),
     html("progress", {
@@ -22,7 +23,7 @@ export function progress({ done, total }) {
   ];
 }
 
-export function emptyState({ logdir, problems }) {
+function howToLog() {
   return [
     html("h1", {}, "No gradients logged yet"),
     html("p", {}, "Attach gradlog before your training loop, on PyTorch or MXNet Gluon:"),
@@ -38,7 +39,50 @@ export function emptyState({ logdir, problems }) {
       html("code", {}, "writer"),
       " is your SummaryWriter, or the name of a directory.",
     ),
-    logdir && html("p", {}, "Looked in ", html("code", {}, logdir)),
-    problems.map((problem) => html("p", { class: "problem" }, problem)),
   ];
+}
+
+function onlyHistograms(globs, chosen, open) {
+  return [
+    html(
+      "h1",
+      {},
+      chosen ? `No histogram matches ${chosen.join(" or ")}` : "This log has plain histograms",
+    ),
+    html("p", {}, "Gradients logged with add_histogram give a heat map and findings too."),
+    histogramChoice(globs, chosen, open),
+  ];
+}
+
+export function createPlaceholder(open) {
+  const element = html("div", { class: "placeholder" });
+  const draw = ({ logdir, problems, histogram_globs: globs = [] }, loading, chosen) =>
+    loading
+      ? fill(element, progress(loading))
+      : fill(
+          element,
+          globs.length || chosen ? onlyHistograms(globs, chosen, open) : howToLog(),
+          logdir && html("p", {}, "Looked in ", html("code", {}, logdir)),
+          problems.map((problem) => html("p", { class: "problem" }, problem)),
+        );
+  return { element, draw: whenChanged(draw) };
+}
+
+export function createBanner() {
+  const alert = html("p", { class: "banner", role: "alert", hidden: "" });
+  const bar = html("progress", { class: "later", "aria-label": "Reading new events", hidden: "" });
+  const causeOf = ({ name, message }) =>
+    name === "TypeError" ? `No answer from TensorBoard (${message}).` : message;
+  return {
+    element: html("div", {}, bar, alert),
+    isReporting: () => !alert.hidden,
+    report(error) {
+      alert.hidden = !error;
+      if (error) fill(alert, `${causeOf(error)} Trying again.`);
+    },
+    showProgress(loading) {
+      const { done = 0, total = 0 } = loading || {};
+      Object.assign(bar, { hidden: !total, max: total || 1, value: done });
+    },
+  };
 }

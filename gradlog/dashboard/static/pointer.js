@@ -1,67 +1,83 @@
 // What the pointer does on any chart: hover for figures, click to pick a step, drag to zoom.
+//
+// A live run replaces charts under the pointer, so the window listens and keeps the state.
 
 import { html } from "./dom.js";
+import { clamp } from "./scales.js";
 import { hideTooltip, showTooltip } from "./tooltip.js";
 
 const SHORTEST_DRAG = 6;
-const brush = html("div", { class: "brush" });
+const charts = new WeakMap();
 
-// On the window, because a live update may replace the chart that is under the pointer.
-addEventListener("pointerover", hideTooltip);
-for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => brush.remove());
+/** `describe(x, y)` gives a tooltip or nothing, and a click calls `pick(x, y)`. */
+export function followPointer(element, { describe, pick }) {
+  element.classList.add("chart");
+  charts.set(element, { describe, pick });
+  return element;
+}
+
+function chartAt({ clientX, clientY }) {
+  const element = document.elementFromPoint(clientX, clientY)?.closest(".chart");
+  if (!element) return undefined;
+  const { left, top, height } = element.getBoundingClientRect();
+  const y = clamp(Math.floor(clientY - top), 0, Math.floor(height) - 1);
+  return { ...charts.get(element), left, x: clientX - left, y };
+}
 
 /**
- * `timeline()` gives the chart's present timeline, `describe(slot, y)` a tooltip.
- * A click calls `pick(slot, y)`, and a drag `change`.
+ * `axis()` gives the shared step axis, and a drag across `area` calls `zoom(from, to)`.
+ * Returns a function to call after each drawing.
  */
-export function followPointer(element, { timeline, describe, pick, change }) {
-  let pressedAt = null;
-  const locate = (event) => {
-    const { left, top, height } = element.getBoundingClientRect();
-    const x = event.clientX - left;
-    const y = Math.min(Math.max(Math.floor(event.clientY - top), 0), Math.floor(height) - 1);
-    return {
-      x,
-      y,
-      left,
-      slot: timeline().slotAt(x),
-      dragged: Math.abs(x - (pressedAt ?? x)) > SHORTEST_DRAG,
-    };
-  };
+export function watchPointer(area, { axis, zoom }) {
+  const brush = html("div", { class: "brush" });
+  let pointer;
+  let press;
 
-  element.addEventListener("pointerdown", (event) => {
-    if (event.button !== 0 || !timeline().slots) return;
-    pressedAt = locate(event).x;
-    element.setPointerCapture(event.pointerId);
-  });
-  element.addEventListener("pointermove", (event) => {
-    if (!timeline().slots) return;
-    const { x, y, left, slot, dragged } = locate(event);
-    if (dragged) {
-      const end = Math.min(Math.max(x, 0), timeline().width);
-      const { top, height } = element.closest("main").getBoundingClientRect();
-      const box = {
-        top,
-        height,
-        left: left + Math.min(end, pressedAt),
-        width: Math.abs(end - pressedAt),
-      };
+  function refresh() {
+    if (press?.dragged) {
+      const { top, height } = area.getBoundingClientRect();
+      // The drag began at a step, which moves when the run grows.
+      const ends = [axis().left(press.place), clamp(pointer.clientX - press.left, 0, axis().width)];
+      const width = Math.abs(ends[1] - ends[0]);
+      const box = { top, height, width, left: press.left + Math.min(...ends) };
       for (const [side, size] of Object.entries(box)) brush.style[side] = `${size}px`;
       document.body.append(brush);
-      hideTooltip();
-    } else {
-      showTooltip(event, describe(slot, y));
+      return hideTooltip();
     }
+    brush.remove();
+    const chart = pointer && chartAt(pointer);
+    const described = chart?.describe(chart.x, chart.y);
+    if (described) showTooltip(pointer, described);
+    else hideTooltip();
+  }
+
+  function forget() {
+    pointer = press = undefined;
+    refresh();
+  }
+
+  addEventListener("pointerdown", (event) => {
+    const chart = event.button === 0 && chartAt(event);
+    if (!chart) return;
+    const { start, end, width } = axis();
+    press = { event, left: chart.left, place: start + (chart.x / width) * (end - start) };
+    area.setPointerCapture(event.pointerId);
   });
-  element.addEventListener("pointerup", (event) => {
-    if (pressedAt === null) return;
-    const { y, slot, dragged } = locate(event);
-    const steps = [slot, timeline().slotAt(pressedAt)].flatMap((end) => timeline().steps(end));
-    pressedAt = null;
-    hideTooltip();
-    if (dragged) change({ from: Math.min(...steps), to: Math.max(...steps) });
-    else pick(slot, y);
+  addEventListener("pointermove", (event) => {
+    pointer = event;
+    if (press) press.dragged ||= Math.abs(event.clientX - press.event.clientX) > SHORTEST_DRAG;
+    refresh();
   });
-  element.addEventListener("pointerleave", hideTooltip);
-  element.addEventListener("pointercancel", () => (pressedAt = null));
+  addEventListener("pointerup", (event) => {
+    if (!press) return;
+    const { dragged, place, left } = press;
+    const chart = chartAt(press.event);
+    forget();
+    const steps = [Math.floor(place), axis().stepAt(event.clientX - left)];
+    if (dragged) zoom(Math.min(...steps), Math.max(...steps));
+    else chart?.pick(chart.x, chart.y);
+  });
+  addEventListener("pointercancel", forget);
+  document.documentElement.addEventListener("pointerleave", () => press || forget());
+  return refresh;
 }

@@ -97,7 +97,7 @@ export function reveal(names, { fold, toggled }, name) {
   return reveal(names, { fold, toggled: toggle(toggled, hiding.name) }, name);
 }
 
-const LOWEST = 18;
+const LOWEST = 15;
 const HEADING = 22;
 const TALLEST = 40;
 const THINNEST = 0.1;

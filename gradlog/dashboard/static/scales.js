@@ -1,9 +1,9 @@
 // Values to places between 0 and 1, and places to colours.
 
-import { percent, powerOfTen } from "./format.js";
+import { factor, number, percent, powerOfTen } from "./format.js";
 
 // Viridis (public domain): even in lightness, and readable with any colour vision.
-export const RAMP = [
+const VIRIDIS = [
   [68, 1, 84],
   [71, 45, 123],
   [59, 82, 139],
@@ -15,13 +15,36 @@ export const RAMP = [
   [253, 231, 37],
 ];
 
-export const COLOURS = Array.from({ length: 256 }, (_, level) => {
-  const along = (level / 255) * (RAMP.length - 1);
-  const stop = Math.min(Math.floor(along), RAMP.length - 2);
-  return RAMP[stop].map((from, i) =>
-    Math.round(from + (RAMP[stop + 1][i] - from) * (along - stop)),
-  );
-});
+// Blue for less and orange for more. Their middle is close to the paper, so that change stands out.
+const DIVERGING = {
+  light: [
+    [20, 70, 160],
+    [110, 165, 225],
+    [238, 239, 241],
+    [250, 165, 70],
+    [165, 55, 0],
+  ],
+  dark: [
+    [160, 210, 255],
+    [55, 115, 195],
+    [52, 54, 60],
+    [210, 115, 25],
+    [255, 225, 140],
+  ],
+};
+
+/** 256 colours along some stops. */
+function ramp(stops) {
+  return Array.from({ length: 256 }, (_, level) => {
+    const along = (level / 255) * (stops.length - 1);
+    const stop = Math.min(Math.floor(along), stops.length - 2);
+    return stops[stop].map((from, i) =>
+      Math.round(from + (stops[stop + 1][i] - from) * (along - stop)),
+    );
+  });
+}
+
+const RAMPS = { size: ramp(VIRIDIS), light: ramp(DIVERGING.light), dark: ramp(DIVERGING.dark) };
 
 export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
@@ -29,6 +52,7 @@ export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 export function logScale(low, high) {
   return {
     log: true,
+    colours: () => RAMPS.size,
     place: (value) => clamp((Math.log10(value) - low) / (high - low), 0, 1),
     ticks(most) {
       const stride = Math.max(1, Math.ceil((high - low + 1) / most));
@@ -43,17 +67,39 @@ export function logScale(low, high) {
 
 export const SHARE_SCALE = {
   log: false,
+  colours: () => RAMPS.size,
   place: (share) => share,
   ticks: () => [0, 0.5, 1].map((place) => ({ place, label: percent(place) })),
 };
 
-/** The whole decades that hold every positive, finite value of the arrays. */
-export function fullScale(arrays) {
+/** For ratios: as many decades on either side of 1 as the values need, up to three. */
+export function ratioScale(arrays) {
   const { quantile } = decades(arrays);
-  return wholeDecades(quantile(0), quantile(1));
+  const reach = clamp(Math.round(Math.max(-quantile(0), quantile(1))), 1, 3);
+  return {
+    ...logScale(-reach, reach),
+    isRatio: true,
+    colours: () => RAMPS[document.documentElement.classList.contains("dark") ? "dark" : "light"],
+    ticks: () =>
+      [-1, 0, 1].map((side) => ({ place: (side + 1) / 2, label: factor(10 ** (side * reach)) })),
+  };
 }
 
-/** As `fullScale`, but a few far outliers take the end colours and leave the rest legible. */
+/** For a line: from its least value to its greatest, on a log scale if they are `spread` apart. */
+export function fittedScale(values, spread, format = number) {
+  const least = (some) => some.reduce((a, b) => Math.min(a, b), Infinity);
+  const high = values.reduce((a, b) => Math.max(a, b), -Infinity);
+  const positive = least(values.filter((value) => value > 0));
+  const log = least(values) >= 0 && high > positive * spread;
+  const low = log ? positive : least(values);
+  const ends = low < high ? [low, high] : values.slice(0, 1);
+  const place = log
+    ? logScale(Math.log10(low), Math.log10(high)).place
+    : (value) => (low < high ? (value - low) / (high - low) : 0.5);
+  return { place, ends: ends.map((value) => ({ place: place(value), label: format(value) })) };
+}
+
+/** Whole decades, in which a few far outliers take the end colours and leave the rest legible. */
 export function colourScale(arrays) {
   const { quantile } = decades(arrays);
   const low = Math.max(quantile(0), quantile(0.02) - 1);

@@ -1,60 +1,56 @@
 // Gathers everything that one view draws.
 
-import { METRICS } from "./metrics.js";
+import { stepsShown } from "./lanes.js";
+import { asRatio, METRICS } from "./metrics.js";
+import { ratioOf } from "./ratio.js";
 import { buildRows, filterNames, mergeNames } from "./rows.js";
-import { colourScale, SHARE_SCALE } from "./scales.js";
+import { queryOf } from "./runs.js";
+import { colourScale, ratioScale, SHARE_SCALE } from "./scales.js";
+import { loadStep, loadTrack } from "./track.js";
 
-/** The view with its gaps filled, and without runs that the log lacks. */
-function complete(view, runs) {
-  const run =
-    runs.find(({ name }) => name === view.run) ??
-    runs.reduce((worst, other) => (other.rank > worst.rank ? other : worst));
-  // A log of just two runs starts with both. An empty `versus` asks for one.
-  const others = runs.filter((other) => other !== run);
-  const both = view.versus === undefined && others.length === 1;
-  const versus = others.find((other) => both || other.name === view.versus);
-  const metric = Object.hasOwn(METRICS, view.metric) ? view.metric : (run.metrics[0] ?? "rms");
-  return {
-    shown: versus ? [run, versus] : [run],
-    view: { ...view, run: run.name, versus: versus?.name, metric },
-  };
+/** The lane whose updates the view's step counts: that of its model, or else of its layer. */
+function countedLane(tracks, view) {
+  const named = tracks.flatMap(({ lanes }) => lanes).find(({ model }) => model === view.model);
+  return named ?? tracks.find(({ layer }) => layer)?.layer.lane ?? tracks[0].lead;
 }
 
-async function loadTrack(source, run, { metric, layer: name, from, to }) {
-  const identity = { run: run.name, revision: run.revision };
-  const [notes, flow] = await Promise.all([
-    source.get("notes", identity),
-    source.get("flow", { ...identity, metric, from, to }),
-  ]);
-  const columns = flow.firsts.length;
-  const row = (values, at) => values.subarray(at * columns, (at + 1) * columns);
-  const series = new Map(
-    flow.names.map((one, at) => [one, { high: row(flow.high, at), low: row(flow.low, at) }]),
+function divideRuns(tracks) {
+  const divided = tracks.map(({ series }, side) =>
+    [...series].map(([name, own]) => [name, ratioOf(own, tracks[1 - side].series.get(name))]),
   );
-  const layer = series.has(name)
-    ? await source.get("layer", { ...identity, kind: flow.kind, name, from, to })
-    : null;
-  return { run, notes, flow, series, layer };
+  tracks.forEach((track, side) => (track.series = new Map(divided[side])));
 }
 
-export async function loadScene(source, { runs, problems }, wanted) {
-  const { shown, view } = complete(wanted, runs);
-  const tracks = await Promise.all(shown.map((run) => loadTrack(source, run, view)));
-  const allNames = mergeNames(tracks.map(({ flow }) => flow.names));
-  const longestName = allNames.reduce((longest, name) => Math.max(longest, name.length), 0);
-  const names = filterNames(allNames, view.filter);
-  const metric = METRICS[view.metric];
+function scaleOf(metric, tracks, names) {
+  if (metric.share) return SHARE_SCALE;
   const values = tracks.flatMap(({ series }) => names.map((name) => series.get(name)?.high ?? []));
-  const scale = metric.share ? SHARE_SCALE : colourScale(values);
+  return metric.isRatio ? ratioScale(values) : colourScale(values);
+}
+
+export async function loadScene(source, runs, wanted) {
+  const usual = runs[0].metrics[0] ?? "rms";
+  const view = { ...wanted, metric: Object.hasOwn(METRICS, wanted.metric) ? wanted.metric : usual };
+  const steps = stepsShown(runs, view);
+  const asker = (run) => (route, query) => source.get(route, { ...queryOf(run), ...query });
+  const tracks = await Promise.all(runs.map((run) => loadTrack(asker(run), run, view, steps)));
+  const counted = countedLane(tracks, view);
+  await Promise.all(tracks.map((track) => loadStep(asker(track.run), track, view, counted)));
+
+  const isDivided = view.ratio !== undefined && tracks.length === 2;
+  if (isDivided) divideRuns(tracks);
+  const metric = isDivided ? asRatio(METRICS[view.metric]) : METRICS[view.metric];
+  const allNames = mergeNames(tracks.map(({ series }) => [...series.keys()]));
+  const names = filterNames(allNames, view.filter);
   return {
-    runs,
-    problems,
     view,
+    steps,
     tracks,
+    counted,
+    scalars: [...new Set(tracks.flatMap(({ scalars }) => [...scalars.keys()]))],
     names,
-    longestName,
+    longestName: allNames.reduce((longest, name) => Math.max(longest, name.length), 0),
     metric,
-    scale,
+    scale: scaleOf(metric, tracks, names),
     rows: buildRows(names, view),
   };
 }

@@ -1,13 +1,21 @@
-// Findings, what they rest on, what was skipped, and what could not be read.
+// Attempts, findings, what they rest on, what was skipped, and what could not be read.
 
+import { attemptList } from "./attempts.js";
 import { fill, html, whenChanged } from "./dom.js";
-import { counted, runLabel, whole } from "./format.js";
+import { ALL_STEPS } from "./fields.js";
+import { findingCard } from "./findings.js";
+import { counted, whole } from "./format.js";
+import { runLabel, runText } from "./labels.js";
+import { histogramChoice, joinChoice, readingOf } from "./reading.js";
+import { ownerOf } from "./runs.js";
+import { nameList } from "./widgets.js";
 
-const KINDS = { nonfinite: "NaN or inf" };
+const MOST_OTHERS = 8;
 const KEYS = [
   ["↑ ↓", "Move between layers"],
   ["Enter", "Open a layer, or fold a group"],
   ["← →", "Move between steps"],
+  ["Shift ← →", "Move by exactly one step"],
   ["+ − 0", "Zoom in, out, or all the way out"],
   ["/", "Filter names"],
   ["Esc", "Close the layer view"],
@@ -15,23 +23,8 @@ const KEYS = [
 
 const heading = (text, count) => html("h2", {}, text, count > 0 && html("small", {}, whole(count)));
 
-// Built on opening, since a frozen model may list thousands.
-function nameList(summary, names) {
-  const list = html("ul", { class: "names" });
-  const ontoggle = () =>
-    fill(
-      list,
-      names.map((name) => html("li", {}, name)),
-    );
-  return html("details", { ontoggle }, html("summary", {}, summary), list);
-}
-
-export function createSidebar({ showRun, follow, address }) {
-  const sections = ["findings", "scope", "others", "problems", "skipped"].map((name) =>
-    html("section", { class: name }),
-  );
-  const [findings, scope, others, problems, skipped] = sections;
-  const help = html(
+const help = () =>
+  html(
     "details",
     { class: "help" },
     html("summary", {}, "Mouse and keyboard"),
@@ -43,109 +36,99 @@ export function createSidebar({ showRun, follow, address }) {
     ),
   );
 
-  function card(finding, severalRuns, first) {
-    const { kind, severity, run, name, step, phase, message, advice, tensors, link } = finding;
-    const onclick = (event) => {
-      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-      event.preventDefault();
-      follow(link);
-    };
-    return html(
-      "article",
-      { class: `finding ${severity}` },
-      html(
-        "a",
-        { href: address(link), onclick },
-        html(
-          "span",
-          { class: "kind" },
-          html("b", {}, KINDS[kind] ?? kind.replaceAll("_", " ")),
-          html("span", { class: "severity" }, severity),
-        ),
-        html("span", { class: "place" }, name),
-        html(
-          "small",
-          {},
-          [severalRuns && runLabel(run), `step ${whole(step)}`, phase].filter(Boolean).join(", "),
-        ),
-      ),
-      html("p", {}, message),
-      html(
-        "details",
-        { open: first && severity !== "note" && "" },
-        html("summary", {}, "What to try"),
-        html("p", {}, advice),
-      ),
-      tensors.length > 1 && nameList(`${counted(tensors.length, "tensor")} affected`, tensors),
-    );
+/** Leaves out what changes as a run grows, so that its list of attempts is seldom redrawn. */
+const outline = ({ name, attempt, attempts }) => ({ name, attempt, attempts });
+
+const scopeSection = (lines) => [
+  heading("Looked at"),
+  lines.map((line) => html("p", { class: "dim" }, line)),
+];
+
+const problemSection = (problems) =>
+  problems.length > 0 && [
+    heading("Not read", problems.length),
+    problems.map((text) => html("p", {}, text)),
+  ];
+
+function skippedSection(groups, severalRuns) {
+  const list = ({ run, reason, names }) => {
+    const about = [severalRuns && runLabel(run), counted(names.length, "tensor")];
+    const summary = [reason, html("small", {}, about.filter(Boolean).join(", "))];
+    return nameList(`skipped ${run} ${reason}`, summary, names);
+  };
+  return [
+    heading("Skipped", groups.flatMap(({ names }) => names).length),
+    groups.map(list),
+    !groups.length && html("p", { class: "dim" }, "Nothing, at the latest step."),
+  ];
+}
+
+/** `open` replaces the view, `follow` goes to a finding's place, and `linkTo` gives its URL. */
+export function createSidebar({ change, open, showRun, follow, linkTo }) {
+  const element = html("aside");
+
+  /** Adds a section, and returns the function that draws `content` in it. */
+  function section(name, content) {
+    const part = element.appendChild(html("section", { class: name }));
+    return whenChanged((...inputs) => fill(part, content(...inputs)));
   }
 
-  const drawFindings = whenChanged((all, severalRuns) =>
-    fill(
-      findings,
-      heading("Findings", all.length),
-      all.map((finding, at) => card(finding, severalRuns, at === 0)),
-      !all.length && html("p", { class: "clear" }, "No findings."),
-    ),
-  );
-  const drawScope = whenChanged((lines) =>
-    fill(
-      scope,
-      heading("Looked at"),
-      lines.map((line) => html("p", { class: "dim" }, line)),
-    ),
-  );
-  const drawOthers = whenChanged((runs) =>
-    fill(
-      others,
-      runs.length > 0 && heading("In other runs"),
-      runs.map(([name, faults]) =>
+  const show = (place) => change({ ...place, ...ALL_STEPS });
+  const drawAttempts = section("attempts", (runs, shown) => [
+    runs.length > 0 && heading("Attempts"),
+    runs.map((run) => attemptList(run, shown, { show, linkTo })),
+  ]);
+  const drawFindings = section("findings", (findings, severalRuns) => [
+    heading("Findings", findings.length),
+    findings.map((finding, at) => {
+      const urgent = at === 0 && finding.rank > 0;
+      return findingCard(finding, { severalRuns, urgent, follow, linkTo });
+    }),
+    !findings.length && html("p", { class: "clear" }, "No findings."),
+  ]);
+  const drawScope = section("scope", scopeSection);
+  const drawOthers = section("others", (runs) => [
+    runs.length > 0 && heading("In other runs"),
+    runs
+      .slice(0, MOST_OTHERS)
+      .map(([name, faults]) =>
         html(
           "button",
-          { onclick: () => showRun(name) },
-          html("span", {}, runLabel(name)),
+          { "data-key": `run ${name}`, onclick: () => showRun(name) },
+          runText(name),
           html("small", {}, counted(faults, "finding")),
         ),
       ),
-    ),
-  );
-  const drawProblems = whenChanged((all) =>
-    fill(
-      problems,
-      all.length > 0 && heading("Not read", all.length),
-      all.map((text) => html("p", {}, text)),
-    ),
-  );
-  const drawSkipped = whenChanged((groups, severalRuns) =>
-    fill(
-      skipped,
-      heading(
-        "Skipped",
-        groups.reduce((sum, { names }) => sum + names.length, 0),
+    runs.length > MOST_OTHERS &&
+      html(
+        "button",
+        { "data-key": "more runs", onclick: () => change({ table: "runs" }) },
+        `and ${counted(runs.length - MOST_OTHERS, "more run")}`,
       ),
-      groups.map(({ run, reason, names }) =>
-        nameList(
-          [
-            reason,
-            html(
-              "small",
-              {},
-              `${severalRuns ? `${runLabel(run)}, ` : ""}${counted(names.length, "tensor")}`,
-            ),
-          ],
-          names,
-        ),
-      ),
-      !groups.length && html("p", { class: "dim" }, "Nothing, at the latest step."),
-    ),
-  );
+  ]);
+  const drawReading = section("reading", (globs, resumed, { histograms, join }) => [
+    (resumed.length > 0 || join) && [heading("Resumed folders"), joinChoice(resumed, join, open)],
+    (globs.length > 0 || histograms) && [
+      heading("Plain histograms"),
+      histogramChoice(globs, histograms, open),
+    ],
+  ]);
+  const drawProblems = section("problems", problemSection);
+  const drawSkipped = section("skipped", skippedSection);
+  element.append(help());
 
   return {
-    element: html("aside", {}, sections, help),
-    draw({ runs, tracks, problems: unread }) {
-      const severalRuns = tracks.length > 1;
+    element,
+    draw({ tracks, view }, { runs, problems, histogram_globs: globs, resumed }, canReread) {
+      const shown = tracks.map(({ run }) => run.name);
+      const severalRuns = shown.length > 1;
+      // An attempt's notes give the name of its run, not its own.
+      const gathered = (part) =>
+        tracks.flatMap(({ run, notes }) => notes[part].map((one) => ({ ...one, run: run.name })));
+      const owners = new Set(shown.map((name) => ownerOf(name, runs)));
+      drawAttempts([...owners].filter(({ attempts }) => attempts.length).map(outline), shown);
       drawFindings(
-        tracks.flatMap(({ notes }) => notes.findings).sort((a, b) => b.rank - a.rank),
+        gathered("findings").sort((a, b) => b.rank - a.rank),
         severalRuns,
       );
       drawScope(
@@ -155,16 +138,13 @@ export function createSidebar({ showRun, follow, address }) {
       );
       drawOthers(
         runs
-          .filter((run) => run.faults && !tracks.some((track) => track.run.name === run.name))
+          .filter((run) => run.faults && !owners.has(run))
+          .sort((a, b) => b.rank - a.rank)
           .map(({ name, faults }) => [name, faults]),
       );
-      drawProblems(unread);
-      drawSkipped(
-        tracks.flatMap(({ run, notes }) =>
-          notes.skipped.map((group) => ({ ...group, run: run.name })),
-        ),
-        severalRuns,
-      );
+      if (canReread) drawReading(globs, resumed.map(runLabel), readingOf(view));
+      drawProblems(problems);
+      drawSkipped(gathered("skipped"), severalRuns);
     },
   };
 }

@@ -1,6 +1,12 @@
 // Where the data comes from: TensorBoard, or the page itself. Both answer `get(route, query)`.
 
-const ARRAYS = { float32: Float32Array, float64: Float64Array };
+const ARRAYS = {
+  float32: Float32Array,
+  float64: Float64Array,
+  uint8: Uint8Array,
+  uint16: Uint16Array,
+  uint32: Uint32Array,
+};
 
 function bytes(base64) {
   const characters = atob(base64);
@@ -16,8 +22,9 @@ function parse(json) {
   );
 }
 
-export function serverSource() {
-  const REMEMBERED = 12;
+/** `reading` says how to read the log, and goes with every query. */
+export function serverSource(reading) {
+  const REMEMBERED = 48;
   const answers = new Map();
 
   async function request(url) {
@@ -30,8 +37,9 @@ export function serverSource() {
     live: true,
     // A query names its run's revision, so an answer never goes stale.
     get(route, query) {
-      if (!query) return request(route);
-      const url = `${route}?query=${encodeURIComponent(JSON.stringify(query))}`;
+      const fields = JSON.stringify({ ...query, ...reading });
+      const url = fields === "{}" ? route : `${route}?query=${encodeURIComponent(fields)}`;
+      if (!query) return request(url);
       const answer = answers.get(url) ?? request(url);
       answer.catch(() => answers.delete(url));
       answers.delete(url);
@@ -42,17 +50,26 @@ export function serverSource() {
   };
 }
 
-/** The page holds each view once, for all steps, under the key that page.py gives it. */
-export async function embeddedSource(base64) {
+async function unpack(base64) {
   const stream = new Blob([bytes(base64)]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const views = new Map(
-    parse(await new Response(stream).text()).map(([key, view]) => [JSON.stringify(key), view]),
-  );
+  return parse(await new Response(stream).text());
+}
+
+/** The page's views, a line for each part. A query gets the one with the most fields it matches. */
+export async function embeddedSource(text) {
+  const [first, ...packed] = text.split("\n");
+  const log = await unpack(first);
+  const unpacked = [];
+  const size = ({ fields }) => Object.keys(fields).length;
+  const matches = (fields, query) => Object.keys(fields).every((key) => fields[key] === query[key]);
   return {
     live: false,
-    get: async (route, { run, metric, kind, name } = {}) =>
-      views.get(
-        JSON.stringify([route, run, metric, kind, name].filter((part) => part !== undefined)),
-      ) ?? null,
+    async get(route, query = {}) {
+      const at = log.runs.indexOf(query.run);
+      if (at < 0) return log.views[route] ?? null;
+      const views = await (unpacked[at] ??= unpack(packed[at]));
+      const fitting = views.filter((one) => one.route === route && matches(one.fields, query));
+      return fitting.sort((a, b) => size(b) - size(a))[0]?.view ?? null;
+    },
   };
 }

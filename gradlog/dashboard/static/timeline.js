@@ -1,4 +1,4 @@
-// Lays a run's logged steps across a width. Each gets the same room, however far apart they are.
+// Lays steps across a width, and the columns of a series on those steps.
 //
 // A column is what the server sent: one step, or several merged. A slot is what is drawn: one
 // column, or several where they would be too thin to see.
@@ -7,18 +7,61 @@ import { clamp } from "./scales.js";
 
 const THINNEST = 2;
 
+/** From step `start` to just before `end`. Neighbouring steps are at least `pace` apart. */
+export class StepAxis {
+  constructor(start, end, width, pace = 1) {
+    Object.assign(this, { start, end, width, pace });
+  }
+
+  left(step) {
+    return clamp(((step - this.start) / (this.end - this.start)) * this.width, 0, this.width);
+  }
+
+  middle(step) {
+    return this.left(step + this.pace / 2);
+  }
+
+  stepAt(x) {
+    const step = Math.floor(this.start + (x / this.width) * (this.end - this.start));
+    return clamp(step, Math.floor(this.start), Math.ceil(this.end) - 1);
+  }
+
+  holds(step) {
+    return step + 1 > this.start && step < this.end;
+  }
+
+  /** The indices of the columns that are in view. */
+  columns({ firsts, lasts }) {
+    return [...firsts.keys()].filter((at) => lasts[at] + 1 > this.start && firsts[at] < this.end);
+  }
+}
+
+/**
+ * A column is drawn as far as the next one, and the last as far as step `end`. A slot begins at
+ * step `firstNonfinite`, so that what led up to it stays in sight.
+ */
 export class Timeline {
-  constructor({ firsts, lasts }, { from = -Infinity, to = Infinity }, width) {
-    Object.assign(this, { firsts, lasts, width });
-    this.start = lasts.filter((step) => step < from).length;
-    this.columnCount = Math.max(0, firsts.filter((step) => step <= to).length - this.start);
-    this.slots = Math.min(this.columnCount, Math.floor(width / THINNEST));
+  constructor({ firsts, lasts }, { axis, end, firstNonfinite }) {
+    Object.assign(this, { firsts, lasts, width: axis.width, starts: [], edges: [] });
+    const columns = axis.columns(this);
+    const right = Math.max(Math.round(axis.left(end)), THINNEST);
+    for (const column of columns) {
+      const left = Math.min(Math.round(axis.left(firsts[column])), right - THINNEST);
+      const isThin = () => left - this.edges.at(-1) < THINNEST;
+      if (isThin() && firsts[column] === firstNonfinite && this.edges.length > 1)
+        for (const bounds of [this.starts, this.edges]) bounds.pop();
+      if (isThin()) continue;
+      this.starts.push(column);
+      this.edges.push(left);
+    }
+    this.slots = this.starts.length;
+    this.starts.push(columns.at(-1) + 1);
+    this.edges.push(right);
   }
 
   /** The slot's first column, and the one after its last. */
   columns(slot) {
-    const edge = (at) => this.start + Math.floor((at * this.columnCount) / this.slots);
-    return [edge(slot), edge(slot + 1)];
+    return [this.starts[slot], this.starts[slot + 1]];
   }
 
   steps(slot) {
@@ -27,35 +70,59 @@ export class Timeline {
   }
 
   left(slot) {
-    return Math.round((slot * this.width) / this.slots);
-  }
-
-  middle(slot) {
-    return (this.left(slot) + this.left(slot + 1)) / 2;
+    return this.edges[slot];
   }
 
   map(visit) {
     return Array.from({ length: this.slots }, (_, slot) => visit(slot));
   }
 
+  /** -1 where nothing is drawn. */
   slotAt(x) {
-    return clamp(Math.floor(((x + 0.5) / this.width) * this.slots), 0, this.slots - 1);
+    const slot = this.edges.findLastIndex((edge) => edge <= clamp(x, 0, this.width - 1));
+    return slot < this.slots ? slot : -1;
   }
 
-  /** The slot that holds the step or else the next logged one; -1 if the step is out of view. */
+  /** The last slot that begins at the step or before it, or -1. */
   slotOf(step) {
-    if (!this.slots || step < this.steps(0)[0]) return -1;
-    return this.map((slot) => this.steps(slot)[1] >= step).indexOf(true);
+    return this.map((slot) => this.steps(slot)[0] <= step).lastIndexOf(true);
   }
 
-  /** The slot's extremes in a series. `high` is Infinity for non-finite and NaN for missing. */
-  extremes({ high, low }, slot) {
+  /**
+   * A series in one slot: its finite extremes `high` and `low`, which are NaN if it has none, their
+   * steps `peak` and `trough`, and the first step that was `nonfinite`.
+   */
+  extremes({ high, low, peaks, troughs }, slot) {
     const [start, end] = this.columns(slot);
-    const cell = { high: NaN, low: NaN };
-    for (let column = start; column < end; column++) {
-      if (Number.isNaN(cell.high) || high[column] > cell.high) cell.high = high[column];
-      if (Number.isNaN(cell.low) || low[column] < cell.low) cell.low = low[column];
+    const cell = { high: NaN, low: NaN, peak: this.firsts[start] };
+    for (let at = start; at < end; at++) {
+      const first = this.firsts[at];
+      if (high[at] === Infinity) cell.nonfinite ??= first + peaks[at];
+      else if (!Number.isNaN(high[at])) {
+        if (!(high[at] <= cell.high)) [cell.high, cell.peak] = [high[at], first + peaks[at]];
+        if (!(low[at] >= cell.low)) [cell.low, cell.trough] = [low[at], first + troughs[at]];
+      }
     }
     return cell;
   }
+}
+
+/** One series out of a view that holds several. */
+export function seriesOf(view, place) {
+  const { firsts, lasts } = view;
+  const row = (key) => view[key].subarray(place * firsts.length, (place + 1) * firsts.length);
+  const arrays = ["high", "low", "peaks", "troughs"].map((key) => [key, row(key)]);
+  return { firsts, lasts, ...Object.fromEntries(arrays) };
+}
+
+/**
+ * What a series says of one step, as `[low, high]`. They differ where a page has merged the step
+ * with others. Both are Infinity if it was not finite, and NaN if it was not logged.
+ */
+export function valueAt({ firsts, lasts, high, low, peaks, troughs, nonfinite }, step) {
+  if (nonfinite?.includes(step)) return [Infinity, Infinity];
+  const at = firsts.findLastIndex((first) => first <= step);
+  if (!(step <= lasts[at])) return [NaN, NaN];
+  if (step === firsts[at] + peaks[at]) return [high[at], high[at]];
+  return [low[at], step === firsts[at] + troughs[at] ? low[at] : high[at]];
 }

@@ -1,30 +1,15 @@
 // The controls above the heat map.
 
-import { fill, html, whenChanged } from "./dom.js";
-import { runLabel, stepRange } from "./format.js";
+import { fill, html } from "./dom.js";
+import { ALL_STEPS } from "./fields.js";
+import { stepRange } from "./format.js";
 import { legend } from "./legend.js";
+import { menu } from "./menu.js";
 import { METRICS } from "./metrics.js";
+import { createScalarChoice } from "./scalars.js";
 
-function menu(label, choose) {
-  const select = html("select", { "aria-label": label, onchange: () => choose(select.value) });
-  const setOptions = whenChanged((options) =>
-    fill(
-      select,
-      options.map(([value, text]) => html("option", { value }, text)),
-    ),
-  );
-  return {
-    element: html("label", {}, html("span", {}, label), select),
-    show(options, value = "") {
-      setOptions(options);
-      if (select.value !== value) select.value = value;
-    },
-  };
-}
-
-export function createToolbar({ change, showRun }) {
-  const run = menu("Run", showRun);
-  const versus = menu("Compare with", (name) => change({ versus: name }));
+/** `pickers` are the controls that choose the runs. */
+export function createToolbar({ change, pickers }) {
   const metric = menu("Colour by", (name) => change({ metric: name }));
   const filter = html("input", {
     type: "search",
@@ -33,13 +18,17 @@ export function createToolbar({ change, showRun }) {
     oninput: () => change({ filter: filter.value || undefined }),
   });
   const button = (text, patch) => html("button", { onclick: () => change(patch) }, text);
-  const folding = html(
-    "div",
-    { class: "buttons" },
+  const folding = [
     button("Unfold all", { fold: "none", toggled: undefined }),
     button("Fold all", { fold: "all", toggled: undefined }),
-  );
-  const zoom = button("", { from: undefined, to: undefined });
+  ];
+  const scalars = createScalarChoice(change);
+  const ratio = html("input", {
+    type: "checkbox",
+    onchange: () => change({ ratio: ratio.checked ? "on" : undefined }),
+  });
+  const ratioChoice = html("label", { class: "toggle" }, ratio, "Ratio of the runs");
+  const zoom = button("", ALL_STEPS);
   const key = html("div", { class: "key legend", role: "group", "aria-label": "Legend" });
 
   return {
@@ -50,19 +39,25 @@ export function createToolbar({ change, showRun }) {
       html(
         "div",
         { class: "menus" },
-        run.element,
-        versus.element,
+        pickers,
         metric.element,
         html("label", { class: "filter" }, html("span", {}, "Filter names"), filter),
       ),
-      html("div", { class: "under" }, folding, key, zoom),
+      html(
+        "div",
+        { class: "under" },
+        html("div", { class: "buttons" }, folding, scalars.elements),
+        key,
+        ratioChoice,
+        zoom,
+      ),
     ),
 
-    draw({ runs, tracks, view, rows, scale }) {
-      const named = runs.map(({ name }) => [name, runLabel(name)]);
-      run.show(named, view.run);
-      versus.show([["", "None"], ...named.filter(([name]) => name !== view.run)], view.versus);
-      versus.element.hidden = runs.length < 2;
+    draw(scene) {
+      const { tracks, view, steps, rows, scale } = scene;
+      scalars.draw(scene);
+      ratioChoice.hidden = tracks.length < 2;
+      ratio.checked = view.ratio !== undefined;
       const logged = tracks.flatMap((track) => track.run.metrics);
       metric.show(
         Object.entries(METRICS).map(([name, { label }]) => [
@@ -72,10 +67,11 @@ export function createToolbar({ change, showRun }) {
         view.metric,
       );
       if (document.activeElement !== filter) filter.value = view.filter ?? "";
-      for (const one of folding.children) one.disabled = !rows.some((row) => row.group);
-      zoom.hidden = view.from === undefined || view.to === undefined;
-      if (!zoom.hidden) fill(zoom, `Zoom out from ${stepRange(view.from, view.to)}`);
-      fill(key, rows.length > 0 && legend(scale));
+      for (const one of folding) one.disabled = !rows.some((row) => row.group);
+      zoom.hidden = !steps.zoomed;
+      if (!zoom.hidden) fill(zoom, `Zoom out from ${stepRange(steps.from, steps.to)}`);
+      const missing = [...new Set(tracks.map((track) => track.missing))].join(" or ");
+      fill(key, rows.length > 0 && legend(scale, missing));
     },
   };
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 from gradlog.capture.model import LoopError, Model, Selection, Values
 from gradlog.capture.reading import Reading, split_skips
-from gradlog.capture.samples import SAMPLE_SIZE, as_rows, places
+from gradlog.capture.samples import as_rows, places
 from gradlog.format.record import skip
 from gradlog.format.sketch import Floats
 from gradlog.kernels.future import Future
@@ -80,9 +79,8 @@ def _is_dense(value: Any) -> bool:
 def _sampled(value: NDArray | Sum) -> list[NDArray]:
     """A sample of each addend."""
     flat = [plain(each).reshape(-1) for each in _addends([value])]
-    indices = functools.partial(mx.nd.array, places(len(flat[0])), dtype="int64")
-    is_small = len(flat[0]) <= SAMPLE_SIZE
-    return [each.copy() if is_small else each.take(indices(each.context)) for each in flat]
+    step = places(len(flat[0])).step
+    return [each.slice((None,), (None,), (step,)) for each in flat]
 
 
 def _slice(array: NDArray, axis: int, start: int, end: int) -> NDArray:

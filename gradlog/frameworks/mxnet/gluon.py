@@ -20,7 +20,7 @@ from gradlog.frameworks.mxnet.arrays import (
     sums_in_place,
     total,
 )
-from gradlog.loop.events import Strangers
+from gradlog.loop.events import OtherLeaves
 
 
 def arrays_of(parameter: Parameter) -> tuple[list[NDArray], list[NDArray]]:
@@ -63,7 +63,7 @@ class GluonModel(ArrayModel):
     def carried_gradients(self, parameters: Sequence[Parameter]) -> Values:
         return [self._gradient(p) if p.grad_req == "add" else skip("stale") for p in parameters]
 
-    def strangers(self, variables: set[str]) -> Strangers:
+    def other_leaves(self, variables: set[str]) -> OtherLeaves:
         """`variables` are the graph's arrays that get gradients and are not the block's own."""
         unregistered = {
             name: parameter
@@ -71,7 +71,7 @@ class GluonModel(ArrayModel):
             if any(mx.autograd.get_symbol(w).name in variables for w in _marked(parameter))
         }
         trained = (name for name, each in unregistered.items() if _trainer_of(each) is not None)
-        return Strangers(bool(variables), False, tuple(unregistered), tuple(trained))
+        return OtherLeaves(bool(variables), False, tuple(unregistered), tuple(trained))
 
     def weights(self, parameters: Sequence[Parameter]) -> Values:
         return list(map(_weight, parameters))

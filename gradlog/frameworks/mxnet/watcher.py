@@ -13,6 +13,7 @@ import numpy as np
 
 from gradlog.attachment.attachment import Attachment
 from gradlog.capture.model import Parameter
+from gradlog.frameworks.custom_optimizers import CustomOptimizers
 from gradlog.frameworks.mxnet.activations import ActivationWatcher
 from gradlog.frameworks.mxnet.arrays import (
     Rate,
@@ -25,7 +26,6 @@ from gradlog.frameworks.mxnet.arrays import (
 from gradlog.frameworks.mxnet.gluon import GluonModel, arrays_of, parameters_of
 from gradlog.frameworks.mxnet.hooks import follow_steps_of, hooks
 from gradlog.frameworks.mxnet.layer_values import LayerValuesWatcher
-from gradlog.frameworks.suspects import Suspects
 from gradlog.frameworks.watcher import Hints, Watcher, never_raises
 from gradlog.loop import events
 from gradlog.loop.events import Keys, Scaling
@@ -44,7 +44,9 @@ class GluonWatcher(Watcher[GluonModel]):
         self._in_pass: list[tuple[Parameter, int]] = []
         self._is_updating = False
         self._rate: Rate | None = None
-        self._suspects = Suspects(attachment, follow_steps_of, (mx.gluon.Trainer, mx.gluon.Block))
+        self._custom_optimizers = CustomOptimizers(
+            attachment, follow_steps_of, (mx.gluon.Trainer, mx.gluon.Block)
+        )
         self._thread: int | None = None  # of the last pass that reached the block
         self._layer_values = LayerValuesWatcher(attachment)
         attachment.why_no_step = self._why_no_step
@@ -83,7 +85,7 @@ class GluonWatcher(Watcher[GluonModel]):
             self._end_cycle()
         self._in_pass = reached
         own = (self._variables_of(parameter)[context] for parameter, context in reached)
-        begins = events.BackwardBegins(lambda: self.model.strangers(variables.difference(own)))
+        begins = events.BackwardBegins(lambda: self.model.other_leaves(variables.difference(own)))
         self.attachment.handle(begins)
         return True
 
@@ -100,7 +102,7 @@ class GluonWatcher(Watcher[GluonModel]):
         event = events.BackwardEnded(select, losses=self._losses(heads))
         self._handle(event, self._reached_in_cycle)
         self._thread = threading.get_ident()
-        self._suspects.after_backward(1.0)
+        self._custom_optimizers.after_backward(1.0)
         self._layer_values.switch(self.model.checks_layers)
 
     def _losses(self, heads: Any) -> list[Any]:
@@ -149,8 +151,8 @@ class GluonWatcher(Watcher[GluonModel]):
     @never_raises
     def gradients_ready(self, optimizer: Any, scaling: Scaling) -> None:
         keys = self._keys_of(optimizer)
-        if id(optimizer) in (self._suspects.ids or ()):
-            self._suspects.check(optimizer)
+        if id(optimizer) in (self._custom_optimizers.ids or ()):
+            self._custom_optimizers.check(optimizer)
         if not keys:
             return
         reached = None

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from gradlog.format.record import Entry, Skip, skip
 from gradlog.format.sketch import SLOTS, Floats
 from gradlog.format.table import Table
-from gradlog.frameworks.pytorch.meetings import Meetings
+from gradlog.frameworks.pytorch.rendezvous import Rendezvous
 from gradlog.kernels.pytorch import kernels
 from gradlog.notices import Notices
 
@@ -76,10 +76,10 @@ def placement_codes(tensor: Any) -> list[int]:
     ]
 
 
-def true_everywhere(value: bool, spreads: Sequence[Spread], meetings: Meetings) -> bool:
+def true_everywhere(value: bool, spreads: Sequence[Spread], rendezvous: Rendezvous) -> bool:
     """Once the ranks no longer meet, no shard is read, and so nothing is found false."""
     for axis in _axes(spreads):
-        value = meetings.meet(axis.group, "vote", value) is not False
+        value = rendezvous.meet(axis.group, "vote", value) is not False
     return value
 
 
@@ -88,14 +88,14 @@ def read_merged(
     items: Sequence[Item],
     shards: list[Any],
     bins: int | None,
-    meetings: Meetings,
+    rendezvous: Rendezvous,
     notices: Notices,
 ) -> tuple[tuple[Entry, ...], Table]:
     """Each item's whole tensor, on every rank. `shards` holds this rank's values."""
     axes, apart = [], set[int]()
     for axis in _axes([item.spread for item in items]):
         # A group that has met goes through with its collectives, whatever the next one does.
-        if meetings.meet(axis.group, f"{kind}/{len(axis.dimensions)}/{bins}"):
+        if rendezvous.meet(axis.group, f"{kind}/{len(axis.dimensions)}/{bins}"):
             axes.append(axis)
         else:
             apart.update(axis.dimensions)

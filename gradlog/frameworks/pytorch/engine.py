@@ -7,7 +7,6 @@ and the update as one step, once the engine knows what it will divide the gradie
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -215,8 +214,7 @@ class EngineEvents:
         return event
 
     def _rates(self) -> list[Number]:
-        rates = (group.get("lr") for group in self._engine().basic_optimizer.param_groups)
-        return [self._model.number(scalers.number(rate, math.nan)) for rate in rates]
+        return self._model.rates(self._engine().basic_optimizer)
 
     def _own_rates(self, parameters: Sequence[Any]) -> list[Number]:
         rates, groups = self._rates(), engine_setups.trained_parameters(self._engine())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from gradlog.capture.copies import Stamp
 from gradlog.capture.losses import CannotSeparate, LossGradients
 from gradlog.capture.model import Model, Role, Selection, Values
 from gradlog.capture.norms import Norms
-from gradlog.capture.reading import Reading, split_skips
+from gradlog.capture.reading import Number, Reading, split_skips
 from gradlog.format.record import Skip, skip
 from gradlog.format.sketch import Floats
 from gradlog.frameworks.pytorch import (
@@ -25,13 +26,14 @@ from gradlog.frameworks.pytorch import (
     marks,
     names,
     samples,
+    scalers,
     search,
     shards,
     sources,
 )
 from gradlog.frameworks.pytorch.exchange import ShardExchange
-from gradlog.frameworks.pytorch.meetings import Meetings
 from gradlog.frameworks.pytorch.ranks import Ranks
+from gradlog.frameworks.pytorch.rendezvous import Rendezvous
 from gradlog.frameworks.pytorch.sharding import Sharding, is_marked
 from gradlog.frameworks.pytorch.store import is_distributed
 from gradlog.kernels.future import Future
@@ -68,7 +70,7 @@ class TorchModel(Model):
         # By optimizer: its weights' ids, and their versions as its last update left them.
         self._updated: dict[Keys, tuple[list[int], list[int]]] = {}
         self.sharding: Sharding | None = None
-        self._meetings: Meetings | None = None
+        self._rendezvous: Rendezvous | None = None
         self._exchange: ShardExchange | None = None
 
     def get(self) -> Any:
@@ -109,17 +111,20 @@ class TorchModel(Model):
             return
         self.sharding, self.is_sharded = Sharding(self.get(), parameters, optimizer), True
         if self.options.all_ranks and self.sharding.groups:
-            self._meetings, self.uses_collectives = self._meetings or Meetings(self.notices), True
-            self._meetings.include(self.sharding.groups)
+            self._rendezvous, self.uses_collectives = (
+                self._rendezvous or Rendezvous(self.notices),
+                True,
+            )
+            self._rendezvous.include(self.sharding.groups)
 
     def note_error(self) -> None:
-        if self._meetings is not None:
-            self._meetings.note_error()
+        if self._rendezvous is not None:
+            self._rendezvous.note_error()
 
     def leave(self) -> None:
         """Tells the other ranks not to wait for this one."""
-        if self._meetings is not None:
-            self._meetings.leave()
+        if self._rendezvous is not None:
+            self._rendezvous.leave()
         if self._exchange is not None:
             self._exchange.has_left = True
         self.ranks.leave()
@@ -144,6 +149,11 @@ class TorchModel(Model):
 
     def tensors_of(self, optimizer: Any) -> list[torch.Tensor]:
         return self.unflattened(search.parameters_of(optimizer))
+
+    def rates(self, optimizer: Any) -> list[Number]:
+        """The learning rate of each parameter group."""
+        rates = (group.get("lr") for group in getattr(optimizer, "param_groups", ()))
+        return [self.number(scalers.number(rate, math.nan)) for rate in rates]
 
     def unflattened(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         flat = self.sharding and self.sharding.flat
@@ -180,7 +190,7 @@ class TorchModel(Model):
         if self.sharding is None:
             return super().sketch(kind, selection, values, bins)
         with torch.no_grad():
-            return shards.read(self, self.sharding, self._meetings, kind, selection, values, bins)
+            return shards.read(self, self.sharding, self._rendezvous, kind, selection, values, bins)
 
     def norms(self, values: Values) -> Future[Floats]:
         tensors = split_skips(values)[1]
@@ -189,24 +199,24 @@ class TorchModel(Model):
     def gradient_norms(self, selection: Selection) -> Norms:
         if (sharding := self.sharding) is None:
             return super().gradient_norms(selection)
-        if self._meetings is None:
+        if self._rendezvous is None:
             split = map(sharding.is_split, selection.parameters)
             self.shard_names |= set(compress(selection.names, split))
         elif self._exchange is None and self.options.trace:
             chosen = self.refresh()
             holders = dict(zip(self.plan.chosen, map(sharding.holders_of, chosen)))
-            self._exchange = ShardExchange(self._meetings.store, holders)
+            self._exchange = ShardExchange(self._rendezvous.store, holders)
         # The norm of a sum cannot be had from the norms of its addends.
         gradients = [_ADDEND if shards.is_addend(each) else each for each in selection.gradients]
         return self.named_norms(selection.names, gradients)
 
     def known_finite(self, selection: Selection, norms: Callable[[], Norms]) -> bool:
-        if self.sharding is None or self._meetings is None:
+        if self.sharding is None or self._rendezvous is None:
             return super().known_finite(selection, norms)
         # Every rank must get the same answer, since a bad step takes collectives to record.
         is_finite = bool(np.isfinite(self.norms(selection.gradients).result()).all())
         spreads = list(filter(None, map(self.sharding.spread_of, selection.parameters)))
-        return collectives.true_everywhere(is_finite, spreads, self._meetings)
+        return collectives.true_everywhere(is_finite, spreads, self._rendezvous)
 
     def edited_since_backward(self, selection: Selection) -> list[str] | None:
         return self.marks.edited_alone(marks.Marks(selection), selection.names)
@@ -244,6 +254,9 @@ class TorchModel(Model):
     def has_other_ranks(self) -> bool:
         return self.ranks.are_many
 
+    def rank_count(self) -> int:
+        return torch.distributed.get_world_size() if is_distributed() else 1
+
     def shard_exchange(self) -> ShardExchange | None:
         return self._exchange
 
@@ -252,7 +265,7 @@ class TorchModel(Model):
 
     def elect(self, first_record: Callable[[], Reading]) -> Role:
         role = self.ranks.elect(first_record, self.options.all_ranks)
-        if self._meetings is not None and self.sharding and not self.sharding.is_first:
+        if self._rendezvous is not None and self.sharding and not self.sharding.is_first:
             role = Role(replica=True, rank=role.rank)
         self.replica_link = self.ranks.link(role)
         return role

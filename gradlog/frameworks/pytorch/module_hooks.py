@@ -22,19 +22,22 @@ class ModuleHook:
         self._handle: Any = None
 
     def install(self) -> None:
-        if self._handle is None:
+        handle = self._handle
+        if handle is None:
             _quiet.add(self)
-        if self._handle is None or self._handle.id not in self._handle.hooks_dict_ref():
+        if handle is None or handle.id not in handle.hooks_dict_ref():
             self._handle = self._register()
 
     def can_remove(self) -> bool:
         return True
 
     def remove(self) -> None:
-        self._handle.remove()
+        handle, self._handle = self._handle, None
+        if handle is None:  # a signal handler has removed it already
+            return
+        handle.remove()
         # Private API: the handle leaves its entry among the hooks that take keyword arguments.
-        torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(self._handle.id, None)
-        self._handle = None
+        torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
         _quiet.remove(self)
 
 

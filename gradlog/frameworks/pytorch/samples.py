@@ -1,4 +1,4 @@
-"""Reads a fixed sample of each of many tensors, with one copy from each device."""
+"""Reads a fixed sample of each of many tensors, with one copy for each device and dtype."""
 
 from __future__ import annotations
 
@@ -36,29 +36,26 @@ class Sampler:
     @torch.no_grad()
     def __call__(self, values: Sequence[Any]) -> Future[Floats]:
         sizes = [0] * len(values)
-        by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+        # `cat` is one launch for tensors of one dtype, and else a launch for each tensor.
+        alike: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
         for row, tensor in enumerate(map(local, values)):
-            if is_dense(tensor) and tensor.dtype in _FLOATS:
-                device, size = tensor.device, tensor.numel()
-                by_device.setdefault(device, {})[row] = self._taken(tensor, size, device)
-                sizes[row] = min(size, SAMPLE_SIZE)
+            if is_dense(tensor) and tensor.dtype in _FLOATS and (own := places(tensor.numel())):
+                alike.setdefault((tensor.device, tensor.dtype), {})[row] = self._taken(tensor, own)
+                sizes[row] = len(own)
         copies = [
             download_floats(torch.cat([*parts.values()]).to(widest_float(device))).then(
                 functools.partial(as_rows, sizes, [*parts])
             )
-            for device, parts in by_device.items()
-            if any(map(sizes.__getitem__, parts))
+            for (device, _), parts in alike.items()
         ]
         return Future.gather(copies).then(
             lambda each: sum(each, np.zeros((len(sizes), SAMPLE_SIZE)))
         )
 
-    def _taken(self, tensor: torch.Tensor, size: int, device: torch.device) -> torch.Tensor:
-        if size <= SAMPLE_SIZE:
-            return tensor if tensor.ndim == 1 else tensor.reshape(-1)
-        if tensor.is_contiguous():  # this takes half the time of indexing
-            return tensor.view(-1).index_select(0, self._indices((size,), device)[0])
-        return tensor[self._indices(tensor.shape, device)]
+    def _taken(self, tensor: torch.Tensor, own: range) -> torch.Tensor:
+        if tensor.is_contiguous():
+            return tensor.as_strided((len(own),), (own.step,))
+        return tensor[self._indices(tensor.shape, tensor.device)]
 
 
 def _indices(shape: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, ...]:

@@ -11,7 +11,7 @@ from gradlog.capture.reading import Reading
 from gradlog.format.record import Skip, skip
 from gradlog.frameworks.pytorch import collectives
 from gradlog.frameworks.pytorch.collectives import PARTIAL, REPLICATED, Item, is_dtensor
-from gradlog.frameworks.pytorch.meetings import Meetings
+from gradlog.frameworks.pytorch.rendezvous import Rendezvous
 from gradlog.frameworks.pytorch.sharding import Sharding
 
 
@@ -31,17 +31,17 @@ def local(tensor: Any) -> torch.Tensor:
 def read(
     model: Model,
     sharding: Sharding,
-    meetings: Meetings | None,
+    rendezvous: Rendezvous | None,
     kind: str,
     selection: Selection,
     values: Values,
     bins: int | None,
 ) -> Reading:
-    """With `meetings`, shards are merged."""
+    """With `rendezvous`, shards are merged."""
     merged, names, own, labelled = [], [], [], set()
     for name, parameter, value in zip(selection.names, selection.parameters, values):
         spread = sharding.spread_of(parameter)
-        if meetings is not None and spread is not None:
+        if rendezvous is not None and spread is not None:
             merged.append(Item(name, parameter, spread, value))
             continue
         if is_dtensor(value):
@@ -62,10 +62,10 @@ def read(
         own.append(value if isinstance(value, Skip) else local(value))
 
     readings = []
-    if meetings is not None and merged:
+    if rendezvous is not None and merged:
         shards = [None if isinstance(each.value, Skip) else local(each.value) for each in merged]
         entries, table = collectives.read_merged(
-            kind, merged, shards, bins, meetings, model.notices
+            kind, merged, shards, bins, rendezvous, model.notices
         )
         readings.append(Reading(model.reader.layout(entries), lambda: table))
     readings.insert(0, model.reader.sketch(kind, tuple(names), own, bins))

@@ -16,16 +16,16 @@ from gradlog.frameworks.pytorch import checkpoints, edits, scalers
 from gradlog.frameworks.pytorch.activations import ActivationWatcher
 from gradlog.frameworks.pytorch.backward import BackwardEvents
 from gradlog.frameworks.pytorch.calls import StepCall
-from gradlog.frameworks.pytorch.doubts import Doubts
 from gradlog.frameworks.pytorch.engine import EngineEvents
 from gradlog.frameworks.pytorch.graphs import is_capturing
 from gradlog.frameworks.pytorch.hooks import follow_steps_of, hooks
 from gradlog.frameworks.pytorch.keras_updates import KerasUpdates
 from gradlog.frameworks.pytorch.layer_values import LayerValuesWatcher
 from gradlog.frameworks.pytorch.model import TorchModel
+from gradlog.frameworks.pytorch.optimizer_warnings import OptimizerWarnings
 from gradlog.frameworks.pytorch.optimizers import Membership, Moment, Optimizers, Relation
+from gradlog.frameworks.pytorch.other_leaves import OtherLeafSearch
 from gradlog.frameworks.pytorch.passes import in_backward
-from gradlog.frameworks.pytorch.strangers import StrangerSearch
 from gradlog.frameworks.watcher import Hints, Watcher, never_raises
 from gradlog.loop import events
 from gradlog.loop.events import Scaling
@@ -53,8 +53,8 @@ class TorchWatcher(Watcher[TorchModel]):
         self._activations: ActivationWatcher | None = None
         self._had_gradients = self.model.has_gradients()
         self._engine = EngineEvents(attachment, self.model, self._backward, hints)
-        self._doubts = Doubts(attachment, self.model)
-        self._strangers = StrangerSearch(self.model)
+        self._warnings = OptimizerWarnings(attachment, self.model)
+        self._other_leaves = OtherLeafSearch(self.model)
         self._layer_values = LayerValuesWatcher(attachment)
         self._keras = KerasUpdates(attachment, self.model, self._follow_layers)
         attachment.why_no_step = self._why_no_step
@@ -112,7 +112,7 @@ class TorchWatcher(Watcher[TorchModel]):
             return False
         edits.hooks.mend()
         self._backward.enter()
-        attachment.handle(events.BackwardBegins(functools.partial(self._strangers.look, roots)))
+        attachment.handle(events.BackwardBegins(functools.partial(self._other_leaves.look, roots)))
         if self._activations is not None:
             self._activations.mend()
         self._layer_values.watch_graph(roots)
@@ -131,7 +131,7 @@ class TorchWatcher(Watcher[TorchModel]):
         if self._engine.is_found:
             self._engine.leave_backward(start)
         elif self._backward.leave(start) and start is not None:
-            self._doubts.after_backward(start.scaling)
+            self._warnings.after_backward(start.scaling)
         self._follow_layers()
 
     @never_raises
@@ -170,20 +170,20 @@ class TorchWatcher(Watcher[TorchModel]):
 
     def enter_step(self, call: StepCall, scaling: Callable[[], Scaling]) -> None:
         optimizer, hints = call.optimizer, self.hints
-        self._strangers.before_step(optimizer)
+        self._other_leaves.before_step(optimizer)
         if self._engine.takes_step(optimizer):
             return
         if hints.optimizers:
             is_wanted = hints.names(optimizer)
         else:
             is_wanted = call.through_scaler or isinstance(optimizer, torch.optim.Optimizer)
-        if is_wanted or id(optimizer) in (self._doubts.suspects.ids or ()):
+        if is_wanted or id(optimizer) in (self._warnings.custom_optimizers.ids or ()):
             self._enter_step(call, scaling, is_wanted)
 
     @never_raises
     def _enter_step(self, call: StepCall, scaling: Callable[[], Scaling], is_wanted: bool) -> None:
         if not is_wanted:
-            self._doubts.suspects.check(call.optimizer)
+            self._warnings.custom_optimizers.check(call.optimizer)
             return
         outer = self._outer_update(call)
         has_backward = self._backward.thread == threading.get_ident()
@@ -194,7 +194,7 @@ class TorchWatcher(Watcher[TorchModel]):
         membership = self._optimizers.membership(call.optimizer, moment)
         is_unclear = membership.relation is Relation.UNCLEAR and self.hints.gradients is None
         is_named = is_unclear and self.hints.names(call.optimizer)
-        if is_unclear and not self._doubts.stands_for(call.optimizer, scaling(), is_named):
+        if is_unclear and not self._warnings.stands_for(call.optimizer, scaling(), is_named):
             self._optimizers.ignore(call.optimizer)
         if not membership.keys or not self._is_supported():
             return
@@ -221,7 +221,7 @@ class TorchWatcher(Watcher[TorchModel]):
             return
         self._optimizers.updates += 1
         select = functools.partial(self._optimizers.select, call.optimizer, membership)
-        rates, is_inner = functools.partial(self._rates, call.optimizer), begun is not None
+        rates, is_inner = functools.partial(self.model.rates, call.optimizer), begun is not None
         kind = events.update_kind(update.scaling, is_inner)
         event = kind(membership.keys, select, update.scaling, is_inner, in_backward(), rates)
         event.own_rates = functools.partial(self._own_rates, call.optimizer)
@@ -245,7 +245,7 @@ class TorchWatcher(Watcher[TorchModel]):
             membership.steps_handed_on += update.is_handed_on
             membership.steps_alone += not update.is_handed_on
         if call.backward_passes or membership.steps_handed_on:
-            self._doubts.review(call, membership, update.is_handed_on)
+            self._warnings.review(call, membership, update.is_handed_on)
 
     def _outer_update(self, call: StepCall) -> _Update | None:
         outer = call.outer
@@ -253,12 +253,8 @@ class TorchWatcher(Watcher[TorchModel]):
             outer = outer.outer
         return None if outer is None else outer.updates[self]
 
-    def _rates(self, optimizer: Any) -> list[Number]:
-        rates = (group.get("lr") for group in getattr(optimizer, "param_groups", ()))
-        return [self.model.number(scalers.number(rate, math.nan)) for rate in rates]
-
     def _own_rates(self, optimizer: Any, parameters: Sequence[Any]) -> list[Number]:
-        groups = zip(getattr(optimizer, "param_groups", ()), self._rates(optimizer))
+        groups = zip(getattr(optimizer, "param_groups", ()), self.model.rates(optimizer))
         rates = {id(p): rate for g, rate in groups for p in self.model.unflattened(g["params"])}
         return [rates.get(id(each), known(math.nan)) for each in parameters]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import torch
 
@@ -17,25 +18,29 @@ READABLE = {
 MAX_VIEW = 1 << 30  # elements; keeps a piece's counts within 32 bits
 MAX_COPY = 1 << 19  # elements of a piece that has to be copied to be read
 MAX_COPIED_BYTES = 8 << 20  # per batch
+ALIGNMENT = 16  # bytes
 
 
 def batches(groups: Sequence[Group], max_pieces: int) -> Iterator[list[tuple[int, torch.Tensor]]]:
     """Lists of (group index, piece). A piece is contiguous, not empty and of a READABLE dtype.
 
-    Pieces are views where the layout allows. The copies in a batch are bounded, and are freed when
-    the next batch is asked for.
+    Pieces are views where the layout allows. The copies of every batch share one buffer, since
+    allocating each anew leaves the C heap full of holes. So the next batch overwrites them.
     """
     batch: list[tuple[int, torch.Tensor]] = []
-    copied_bytes = 0
+    buffer, used = None, 0
     for owner, group in enumerate(groups):
-        for tensor in group:
-            for piece, copied in _pieces(tensor):
-                batch.append((owner, piece))
-                copied_bytes += piece.nbytes if copied else 0
-                if len(batch) == max_pieces or copied_bytes >= MAX_COPIED_BYTES:
-                    yield batch
-                    batch.clear()
-                    copied_bytes = 0
+        for piece, in_place in chain.from_iterable(map(_pieces, group)):
+            if not in_place:
+                if buffer is None:
+                    size = MAX_COPIED_BYTES + MAX_COPY * torch.float64.itemsize
+                    buffer = torch.empty(size, dtype=torch.uint8, device=piece.device)
+                piece = _copied(piece, buffer[used:])
+                used += piece.nbytes + -piece.nbytes % ALIGNMENT
+            batch.append((owner, piece))
+            if len(batch) == max_pieces or used >= MAX_COPIED_BYTES:
+                yield batch
+                batch, used = [], 0
     if batch:
         yield batch
 
@@ -49,6 +54,7 @@ def address_of(piece: torch.Tensor) -> int:
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, bool]]:
+    """Views, each with whether it can be read in place."""
     size = tensor.numel()
     if size == 0:
         return
@@ -60,8 +66,13 @@ def _pieces(tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, bool]]:
         outermost = next(dim for dim, length in enumerate(tensor.shape) if length > 1)
         for half in tensor.chunk(2, outermost):
             yield from _pieces(half)
-    elif in_place:
-        yield tensor, False
     else:
-        real = tensor.abs() if tensor.is_complex() else tensor.resolve_neg()
-        yield (real if real.dtype in READABLE else real.float()).contiguous(), True
+        yield tensor, in_place
+
+
+def _copied(piece: torch.Tensor, space: torch.Tensor) -> torch.Tensor:
+    dtype = piece.real.dtype if piece.real.dtype in READABLE else torch.float32
+    copy = space[: piece.numel() * dtype.itemsize].view(dtype).view(piece.shape)
+    if piece.is_complex():
+        return torch.hypot(piece.real, piece.imag, out=copy)  # `abs` would allocate a temporary.
+    return copy.copy_(piece)

@@ -28,6 +28,9 @@ class Check(Measure):
 
     def __init__(self, model: Model, outlet: Outlet) -> None:
         super().__init__(model, outlet)
+        # Steps that go back abandon what was noted at them, so the checks then start afresh.
+        self.rollbacks = 0
+        self._latest_step: int | None = None
         self._checked: dict[Keys, _Checked] = {}
         # By kind and optimizer: the check at which a mistake was last seen, and its first step.
         self._sightings: dict[tuple[str, Keys], tuple[int, int]] = {}
@@ -43,9 +46,13 @@ class Check(Measure):
         if update.event is None:
             return False
         step, keys = update.step.number, update.event.keys
+        if self._latest_step is not None and step < self._latest_step:
+            self.rollbacks += 1
+            self._checked, self._sightings, self._reported = {}, {}, set()
+        self._latest_step = step
         times, first, last = self._checked.get(keys, (0, step, step))
         gap = max(LEAST_GAP, GAP_SHARE * (step - first), len(keys) / TENSORS_PER_STEP)
-        is_soon = 0 <= step - last < gap
+        is_soon = step - last < gap
         # A mistake in the loop is usually there from the start, whatever is logged.
         is_seen = update.step.is_due or (self.uses_every_step and times < FIRST_CHECKS)
         if not is_seen or (times >= FIRST_CHECKS and is_soon):
@@ -53,22 +60,25 @@ class Check(Measure):
         self._checked[keys] = _Checked(times + 1, first, step if times >= FIRST_CHECKS else first)
         return True
 
-    def suspect(self, kind: str, update: Update, find: Callable[[], Values | None]) -> None:
+    def report_if_repeated(
+        self, kind: str, update: Update, find: Callable[[], Values | None]
+    ) -> None:
         """Reports a mistake once `find` has seen it in two of three checks in a row."""
         assert update.event is not None
         step, keys = update.step.number, update.event.keys
         number = self._checked[keys].times if keys in self._checked else 0
+        sightings, reported = self._sightings, self._reported  # a rollback may replace them
 
         def confirmed() -> Values | None:
             if (values := find()) is None:
                 return None
-            last, since = self._sightings.get((kind, keys), (None, step))
+            last, since = sightings.get((kind, keys), (None, step))
             is_repeat = last is not None and 0 < number - last <= 2
-            self._sightings[kind, keys] = number, since if is_repeat else step
+            sightings[kind, keys] = number, since if is_repeat else step
             said = told(kind, values, values["tensors"])
-            if not is_repeat or (kind, keys, said.is_warning) in self._reported:
+            if not is_repeat or (kind, keys, said.is_warning) in reported:
                 return None
-            self._reported.add((kind, keys, said.is_warning))
+            reported.add((kind, keys, said.is_warning))
             if said.is_warning:
                 self.warn(kind, f"{said.message} {said.advice}")
             return {**values, "since": since}

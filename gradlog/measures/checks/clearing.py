@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gradlog.capture.reading import Names
 from gradlog.capture.samples import Sample
 from gradlog.format.observations import Values
-from gradlog.loop.events import Strangers
+from gradlog.loop.events import OtherLeaves
 from gradlog.measures.trace.observation import MOST_WAITING
 
 
@@ -54,7 +54,7 @@ class Applied:
 
 @dataclass
 class Pass:
-    strangers: Strangers
+    other_leaves: OtherLeaves
     at_start: Sample  # the gradients that it adds to
     weights_were_edited: bool
     at_end: Sample | None = None
@@ -88,5 +88,5 @@ def lost(passes: Sequence[Pass], received: Sample, is_combined: bool) -> Values 
 
 def _had_other_use(earlier: Pass, later: Pass) -> bool:
     """An attack or a GAN runs a pass for other tensors' sake, and SAM to move the weights."""
-    for_others = earlier.strangers.are_present and not later.strangers.are_same
+    for_others = earlier.other_leaves.are_present and not later.other_leaves.are_same
     return for_others or later.weights_were_edited

@@ -27,7 +27,7 @@ class IdleCheck(Check):
         self._applied: set[str] = set()
         self._last_step: int | None = None
         self._first: Sample | None = None  # of all weights, before the first update
-        self._written: Values | None = None
+        self._written: tuple[int, Values] | None = None  # with the rollbacks before it
 
     def before_update(self, update: Update) -> None:
         if not (self.takes(update) and self.is_plain):
@@ -44,10 +44,10 @@ class IdleCheck(Check):
         weights = model.sample(model.weights(list(compress(parameters, is_idle))))
         idle = Sample(tuple(compress(names, is_idle)), weights)
         reached = (flag and type(each) is not Skip for flag, each in zip(is_idle, gradients))
-        describe = functools.partial(self._news, self._first, idle, tuple(compress(names, reached)))
-        self.observe(IDLE, step, describe)
+        seen = self._first, idle, tuple(compress(names, reached)), self.rollbacks
+        self.observe(IDLE, step, functools.partial(self._news, *seen))
 
-    def _news(self, first: Sample, idle: Sample, reached: Names) -> Values | None:
+    def _news(self, first: Sample, idle: Sample, reached: Names, rollbacks: int) -> Values | None:
         at_first, equal = first.of(idle.names), dict[bytes, list[str]]()
         for name, row in zip(first.names, first.rows.result()):
             equal.setdefault(row.tobytes(), []).append(name)
@@ -63,5 +63,5 @@ class IdleCheck(Check):
             "moved": tuple(compress(idle.names, has_moved)),
             "twins": twins,
         }
-        last, self._written = self._written, values
-        return None if values == last else values
+        last, self._written = self._written, (rollbacks, values)
+        return None if self._written == last else values

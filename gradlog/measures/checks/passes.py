@@ -44,7 +44,8 @@ class PassCheck(Check):
         # Tensors whose sample holds only zeros, as a large embedding's may. Their norm stands in.
         self._hidden: frozenset[str] = frozenset()
         self._last_left: Sample | None = None
-        self._has_seen_cut = self._has_written_cut = False
+        self._has_seen_cut = False
+        self._cut_written_after: int | None = None  # this many rollbacks
 
     def notice(self, event: events.Event) -> None:
         if isinstance(event, events.BackwardBegins):
@@ -77,13 +78,13 @@ class PassCheck(Check):
         applied = self._applied.pop(event.keys, None)
         self._awaited.discard(event.keys)
         if applied is not None and applied.passes:
-            self.suspect(NOT_CLEARED, update, applied.outliving)
+            self.report_if_repeated(NOT_CLEARED, update, applied.outliving)
         if self._passes and self._passes[-1].at_end and update.follows_backward:
             self._judge_passes(update)
-        if self._has_seen_cut and not self._has_written_cut:
-            self._has_written_cut = True
-            self.observe(CUT_BY_CHECKPOINT, update.step.number, dict)
         self._checking = event.keys if self.takes(update) and self.is_plain else None
+        if self._has_seen_cut and self._cut_written_after != self.rollbacks:
+            self._cut_written_after = self.rollbacks
+            self.observe(CUT_BY_CHECKPOINT, update.step.number, dict)
 
     def on_skipped(self, update: Update) -> None:
         self._passes = []
@@ -113,7 +114,7 @@ class PassCheck(Check):
             applied.add(sample)
         if is_close:
             were_edited = bool(model.written_since_update(chosen))
-            self._passes.append(Pass(event.strangers(), sample, were_edited))
+            self._passes.append(Pass(event.other_leaves(), sample, were_edited))
 
     def _judge_passes(self, update: Update) -> None:
         selection = update.selection
@@ -124,9 +125,13 @@ class PassCheck(Check):
         received = self._sample(selection)
         if is_clipped and Skip not in map(type, selection.gradients):
             received = passes[-1].at_end or received  # a limit of zero would leave zeros too
-        self.suspect(CLEARED_EARLY, update, functools.partial(lost, passes, received, is_combined))
-        strangers = [each.strangers for each in passes]
-        self.suspect(UNREGISTERED, update, functools.partial(_unregistered, strangers))
+        self.report_if_repeated(
+            CLEARED_EARLY, update, functools.partial(lost, passes, received, is_combined)
+        )
+        other_leaves = [each.other_leaves for each in passes]
+        self.report_if_repeated(
+            UNREGISTERED, update, functools.partial(_unregistered, other_leaves)
+        )
 
     def _is_edited(self, selection: Selection) -> bool:
         return self.model.tracks_edits and self.model.edited_since_backward(selection) is not None
@@ -150,7 +155,7 @@ class PassCheck(Check):
         return Sample(selection.names, self.model.sample(selection.gradients))
 
 
-def _unregistered(passes: Sequence[events.Strangers]) -> observations.Values | None:
+def _unregistered(passes: Sequence[events.OtherLeaves]) -> observations.Values | None:
     named = dict.fromkeys(name for each in passes for name in each.unregistered)
     trained = {name for each in passes for name in each.trained}
     untrained = [name for name in named if name not in trained]

@@ -48,7 +48,7 @@ class ScalingCheck(Check):
         if self._clipping is not None and self.takes(update):
             norm, limit = self.model.number(self._clipping[0]), self._clipping[1]
             find = functools.partial(_crushing, norm, limit, update.record.loss_scale)
-            self.suspect(SCALED_CLIPPING, update, find)
+            self.report_if_repeated(SCALED_CLIPPING, update, find)
 
     def on_skipped(self, update: Update) -> None:
         # Optimizers that share a step share an overflow.

@@ -36,7 +36,8 @@ class Batches:
         self._last_added = 0.0
         self._has_timer = self._has_unwatched = False
         # These are used on the writer's thread alone.
-        self._rows, self._encoder, self._watch = RowMaker(), TraceEncoder(), TroubleWatch()
+        self._rows, self._watch = RowMaker(), TroubleWatch()
+        self._encoder = TraceEncoder(outlet.follows_another)
         self._merger: ShardMerger | None = None
         self._replicas: ReplicaCheck | None = None
         self._unwatched: list[Row] = []
@@ -113,7 +114,7 @@ class Batches:
 
     def _batches(self, rows: list[Row], role: Role) -> Iterator[TraceBatch]:
         name, shards = self._outlet.name, self._model.shard_names
-        rank = role.rank if shards or role.partial else None
+        rank = role.written_rank(shards)
         for names, group in itertools.groupby(rows, lambda row: row.names):
             own = list(group)
             if role.replica:  # a lower rank writes the whole tensors
@@ -132,7 +133,7 @@ class Batches:
             tensors = [role.label(name, each, False) for each in values["tensors"]]
             what = difference(found.step, values["ranks"], values["replicas"], tensors)
             self._warn(DIFFERED, f"the replicas are out of sync. {what}")
-        rank = role.rank if role.partial else None
+        rank = role.written_rank(self._model.shard_names)
         return observations.encode(found.kind, found.step, found.wall_time, name, rank, values)
 
     def _warn_of(self, batch: TraceBatch) -> None:

@@ -127,7 +127,7 @@ class OriginSearch:
         def encode(role: Role) -> bytes | None:
             if role.replica and not model.shard_names:
                 return None
-            rank = role.rank if model.shard_names or role.partial else None
+            rank = role.written_rank(model.shard_names)
             labelled = [each.named(outlet.name, rank) for each in found]
             message = warning(labelled, model.options.guard, outlet.directory)
             model.notices.warn(f"nonfinite {outlet.name}", message)

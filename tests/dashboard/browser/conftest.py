@@ -1,13 +1,15 @@
+import contextlib
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
+from tests.support.browser import chromium, tensorboard
 from tests.support.wheel import install_wheel
 
 expect.set_options(timeout=30_000)
 
 
-# Not for the session: Playwright's event loop would get in the way of tests in other folders.
+# A browser for the whole session would leave Playwright's event loop in the way of other tests.
 @pytest.fixture(scope="module")
 def browser():
     with chromium() as browser:
@@ -39,3 +41,16 @@ def page(browser, errors):
     yield page
     page.close()
     assert errors == []
+
+
+@pytest.fixture
+def serve(page):
+    """As `tensorboard`, but the page leaves first, or it would log that its server is gone."""
+
+    @contextlib.contextmanager
+    def serve(*arguments, **options):
+        with tensorboard(*arguments, **options) as url:
+            yield url
+            page.goto("about:blank")
+
+    return serve

@@ -19,12 +19,12 @@ def test_the_tab_follows_a_log_from_empty_through_damage_to_deletion(page, error
         expect(tab.locator(".placeholder")).to_contain_text("GradLogger(writer).attach(net)")
 
         logs.write(logdir / "run", steps(5))
-        expect(tab.locator(".norm h2")).to_contain_text("5 logged steps")
+        expect(tab.locator(".story h2")).to_contain_text("5 logged steps")
 
         (file,) = (logdir / "run").iterdir()
         file.write_bytes(file.read_bytes()[:-20])
         (logdir / "events.out.tfevents.1.junk").write_bytes(bytes(range(256)))
-        expect(tab.locator(".norm h2")).to_contain_text("4 logged steps")
+        expect(tab.locator(".story h2")).to_contain_text("4 logged steps")
         expect(tab.locator(".problems")).to_contain_text("cut short")
         expect(tab.locator(".problems")).to_contain_text("corrupt")
         assert page.request.get(f"{url}data/runs").ok
@@ -35,16 +35,15 @@ def test_the_tab_follows_a_log_from_empty_through_damage_to_deletion(page, error
 
     expect(tab.get_by_role("alert")).to_contain_text("No answer from TensorBoard")
     page.goto("about:blank")
-    errors.clear()  # the browser's own, about the server that is gone
+    errors.clear()  # The browser has logged that the server is gone.
 
 
-def test_progress_is_shown_while_the_log_is_read(page, tmp_path):
+def test_progress_is_shown_while_the_log_is_read(page, serve, tmp_path):
     logs.write(tmp_path, steps(3))
     reading = {"runs": [], "problems": [], "loading": {"done": 30e6, "total": 120e6}}
-    with tensorboard(tmp_path) as url:
+    with serve(tmp_path) as url:
         page.route("**/gradlog/index", lambda route: route.fulfill(json=reading))
         tab = open_tab(page, url)
         expect(tab.locator(".placeholder")).to_contain_text("30 of 120 MB")
         page.unroute("**/gradlog/index")
-        expect(tab.locator(".norm h2")).to_have_text("(top directory)3 logged steps")
-        page.goto("about:blank")
+        expect(tab.locator(".story h2")).to_have_text(f"{tmp_path.name}3 logged steps")

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests.support import logs
 from tests.support.browser import cell_colours
+from tests.support.charts import RED
 
 NAME = "</script><img src=x onerror=alert(1)>\"'"
 
@@ -26,7 +27,7 @@ def check_the_finding_opens(frame):
     frame.locator(".finding.error a").click()
     expect(frame.locator(".layer h2 .name")).to_have_text(NAME)
     expect(frame.locator(".figures tr", has_text="NaN").locator("td").first).to_have_text("1")
-    assert (240, 30, 70, 255) in cell_colours(frame, NAME)
+    assert RED in cell_colours(frame, NAME)
     assert frame.locator("img").count() == 0
 
 
@@ -38,7 +39,7 @@ def test_the_report_writes_one_file_that_works_alone(page, logdir, tmp_path):
     page.on("request", lambda one: one.url.startswith("data:") or fetched.append(one.url))
     page.emulate_media(color_scheme="dark")
     page.goto(file.as_uri())
-    expect(page.locator(".norm h2 .name")).to_have_text(["bad", "good"])
+    expect(page.locator(".story h2 .name")).to_have_text(["bad", "good"])
     check_the_finding_opens(page)
     expect(page.locator("body")).to_have_css("background-color", "rgb(34, 35, 38)")
     assert fetched == [file.as_uri()]
@@ -46,7 +47,7 @@ def test_the_report_writes_one_file_that_works_alone(page, logdir, tmp_path):
     page.reload()
     expect(page.locator(".layer h2 .name")).to_have_text(NAME)
     page.get_by_label("Compare with").select_option("")
-    expect(page.locator(".norm h2 .name")).to_have_text(["bad"])
+    expect(page.locator(".story h2 .name")).to_have_text(["bad"])
 
 
 def test_a_run_shows_itself_in_a_notebook(page, logdir):

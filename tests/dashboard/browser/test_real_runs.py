@@ -18,15 +18,15 @@ from tests.support.sick_runs import MXNET_PYTHON, TAG_NAME
     ids=["pytorch", "mxboard"],
 )
 def test_a_user_finds_the_sick_layer_and_watches_the_run_grow(
-    page, installed, tmp_path, training, python, load_fast
+    page, serve, installed, tmp_path, training, python, load_fast
 ):
     logdir = tmp_path / "my logs"
-    server = tensorboard(logdir, f"--load_fast={load_fast}", python=python, installed=installed)
+    server = serve(logdir, f"--load_fast={load_fast}", python=python, installed=installed)
     with training(logdir / "run 1") as train:
         train(20)
         with server as url:
             tab = open_tab(page, url)
-            expect(tab.locator(".norm h2")).to_have_text("run 120 logged steps")
+            expect(tab.locator(".story h2")).to_have_text("run 120 logged steps")
             first, last = (cell_colours(tab, f"{n}.weight")[0] for n in ("body.0", TAG_NAME))
             assert first[1] + 100 < last[1]  # green rises along the colour scale
 
@@ -39,7 +39,7 @@ def test_a_user_finds_the_sick_layer_and_watches_the_run_grow(
             assert shown == pytest.approx(written, rel=5e-3)
 
             train(5)
-            expect(tab.locator(".norm h2")).to_contain_text("25 logged steps")
+            expect(tab.locator(".story h2")).to_contain_text("25 logged steps")
 
             tab.get_by_role("treeitem", name=f"{TAG_NAME}.weight").click()
             expect(tab.locator(".layer h2 .name")).to_have_text(f"{TAG_NAME}.weight")
@@ -49,7 +49,6 @@ def test_a_user_finds_the_sick_layer_and_watches_the_run_grow(
 
             listing = page.request.get(f"{url}data/plugins_listing").json()
             assert listing["gradlog"]["enabled"]
-            page.goto("about:blank")
 
 
 def test_the_wheel_holds_the_front_end_and_is_what_tensorboard_serves(page, installed, tmp_path):

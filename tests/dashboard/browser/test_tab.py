@@ -8,9 +8,9 @@ from playwright.sync_api import expect
 
 from gradlog.format.record import ACTIVATION, UPDATE, WEIGHT, skip
 from tests.support import logs
-from tests.support.browser import cell_colours, open_tab, tab_of, tensorboard
+from tests.support.browser import cell_colours, open_tab, settled, tab_of, tensorboard
+from tests.support.charts import CLEAR, GREY, RED, cells, colour_at, figure, hover
 
-RED, GREY, CLEAR = (240, 30, 70, 255), (130, 135, 145, 255), (0, 0, 0, 0)
 DARKEST = (68, 1, 84, 255)
 ODD_RUN, ODD_NAME = "a&b=c #1 é", "50% <b>&amp;.weight"
 SIGNS = np.array([1.0, -1.0, 1.0, -1.0])
@@ -59,11 +59,6 @@ def url(tmp_path_factory, installed):
         yield url
 
 
-def settled(tab):
-    tab.wait_for_selector(".app[aria-busy=false]")
-    return tab
-
-
 @pytest.fixture
 def show(page, url):
     return lambda fragment: settled(open_tab(page, url, fragment))
@@ -71,25 +66,6 @@ def show(page, url):
 
 def names(tab):
     return settled(tab).locator(".label .path").all_text_contents()
-
-
-def colour_at(tab, name, share, side=0):
-    colours = cell_colours(settled(tab), name, side)
-    return colours[int(share * len(colours))]
-
-
-def hover(tab, target, share):
-    box = target.bounding_box()
-    target.hover(position={"x": share * box["width"], "y": box["height"] / 2})
-    return tab.get_by_role("tooltip")
-
-
-def cells(tab, name):
-    return tab.locator(".row", has=tab.get_by_title(name, exact=True)).locator(".cells")
-
-
-def figure(tab, label):
-    return tab.locator(".figures tr", has_text=label).locator("td")
 
 
 def test_nonfinite_zero_and_missing_cells_each_look_their_own_way(show):
@@ -132,7 +108,7 @@ def test_what_is_absent_says_how_to_get_it(show, page):
     )
     expect(show("&run=frozen").get_by_role("status")).to_contain_text("No gradient was logged")
     expect(show("&run=deep&filter=zzz").get_by_role("status")).to_contain_text("No name matches")
-    expect(show("&run=deep&from=50&to=60").locator(".norm h2")).to_contain_text("no steps")
+    expect(show("&run=deep&from=50&to=60").locator(".story h2")).to_contain_text("no steps")
     stale = show("&run=gone&metric=constructor&layer=gone&step=x")
     expect(stale.locator(".layer")).to_contain_text("No gradient of this name")
 

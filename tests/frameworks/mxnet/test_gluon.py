@@ -1,12 +1,9 @@
-"""Kinds of block, the diagnostic options, and MXNet's writers."""
+"""Kinds of block and parameter, and the modes that Gluon trains in."""
 
-import contextlib
-import gc
 import os
 import socket
 import subprocess
 import sys
-import weakref
 
 import mxboard
 import mxnet as mx
@@ -15,7 +12,7 @@ import pytest
 from mxnet import autograd, gluon
 
 from gradlog import GradLogger
-from tests.support.blocks import loss_of, mlp, sgd, train, weights_of
+from tests.support.blocks import loss_of, mlp, sgd, train
 from tests.support.events import assert_histogram, logged, steps
 from tests.support.processes import ROOT, run_python
 
@@ -120,7 +117,7 @@ def test_a_symbol_block_logs_under_the_names_that_it_saves(tmp_path):
     [
         ("mx.npx.set_np()", "mx.np.ones((1, 3))", "loss.backward()"),
         (
-            "amp.init(target_precision_ops=['Convolution'])",  # no fp16 Dense on a CPU
+            "amp.init(target_precision_ops=['Convolution'])",  # A CPU has no fp16 Dense.
             "mx.nd.ones((1, 3))",
             "with amp.scale_loss(loss, trainer) as scaled: autograd.backward(scaled)",
         ),
@@ -152,47 +149,6 @@ def test_process_wide_modes_log_the_true_gradient(tmp_path, setup, inputs, backw
         assert_histogram(one.histograms["activation_gradients/output"], [2] * 2)
 
 
-def test_hidden_gradients_are_merged_over_micro_batches(tmp_path):
-    net = gluon.nn.Sequential()
-    net.add(gluon.nn.Dense(3), gluon.nn.Activation("relu"), mlp(hybridize=True)[3:])
-    net.initialize(force_reinit=True)
-    net[2].hybridize()
-    net.collect_params().setattr("grad_req", "add")
-    batches, truth = mx.nd.random.normal(shape=(2, 5, 4)), []
-    for batch in batches:
-        hidden = net[0](batch)
-        hidden.attach_grad()
-        with autograd.record():
-            net[2](net[1](hidden)).square().backward()
-        truth.append(hidden.grad.asnumpy())
-    with GradLogger(tmp_path, activations=True).attach(net):
-        for batch in batches:
-            with autograd.record():
-                net(batch).square().backward()
-        sgd(net.collect_params()).step(1)
-    (one,) = logged(tmp_path)
-    assert one.names("activation_gradients") == ["0", "1"]
-    assert_histogram(one.histograms["activation_gradients/0"], truth, rtol=1e-5)
-    assert "hybridized" in one.skipped["2.0"]
-
-
-def test_the_guard_names_the_layer_where_nan_began_before_clipping(tmp_path, notices):
-    net = mlp()
-    trainer = sgd(net.collect_params())
-    with GradLogger(tmp_path, every=100, guard=True).attach(net):
-        for step in range(6):
-            with autograd.record():
-                hidden = net[:3](mx.nd.ones((2, 4)))
-                hidden = hidden + (hidden * 0).sqrt() if step == 3 else hidden
-                net[3](hidden).backward()
-            gluon.utils.clip_global_norm([p.grad() for p in net.collect_params().values()], 1)
-            trainer.step(1)
-    assert steps(tmp_path) == [0, 3]
-    assert logged(tmp_path)[1].notes["origin"] == ["2.weight", "2.bias"]
-    (notice,) = notices()
-    assert "step 3" in notice
-
-
 def test_an_operators_late_error_still_reaches_the_user(tmp_path, notices):
     net = mlp()
     with GradLogger(tmp_path).attach(net), pytest.raises(mx.MXNetError, match="scale"):
@@ -200,59 +156,6 @@ def test_an_operators_late_error_still_reaches_the_user(tmp_path, notices):
             loss = net(mx.nd.random.normal(0, -1, (2, 4)))
         loss.backward()
     assert notices() == []
-
-
-def test_a_dropped_block_is_freed(tmp_path):
-    net = mlp()
-    with GradLogger(tmp_path, guard=True, activations=True).attach(net):
-        train(net)
-        references = [weakref.ref(net), weakref.ref(net[0].weight)]
-        del net
-        gc.collect()
-        assert [reference() for reference in references] == [None, None]
-
-
-def test_mxboards_flush_is_complete_and_closing_it_gives_one_warning(tmp_path, notices):
-    sw, net = mxboard.SummaryWriter(str(tmp_path), verbose=False), mlp()
-    sw.add_scalar("own", 1, 0)
-    with GradLogger(sw).attach(net):
-        train(net, 3)
-        sw.flush()
-        assert steps(tmp_path) == [0, 1, 2]
-        sw.close()
-        train(net, 20)
-    (notice,) = notices()
-    assert "closed" in notice and len(list(tmp_path.iterdir())) == 1
-
-
-def test_a_full_disk_under_mxboard_gives_one_warning_and_no_hang(tmp_path):
-    script = """
-        import resource, signal, sys, mxboard
-        from gradlog import GradLogger
-        from tests.support.blocks import mlp, train
-        net = mlp()
-        logger = GradLogger(mxboard.SummaryWriter(sys.argv[1]), every=1).attach(net)
-        train(net); logger.flush()
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-        train(net, 60); logger.close(); print("finished")
-    """
-    result = run_python(script, tmp_path)
-    assert result.stdout == "finished\n" and result.stderr.count("gradlog: ") == 1
-
-
-def test_gluon_logs_through_tensorboardx(tmp_path):
-    script = """
-        import sys, tensorboardX
-        from gradlog import GradLogger
-        from tests.support.blocks import mlp, train
-        with tensorboardX.SummaryWriter(sys.argv[1]) as sw:
-            net = mlp()
-            GradLogger(sw).attach(net)
-            train(net, 3)
-    """
-    run_python(script, tmp_path)
-    assert steps(tmp_path) == [0, 1, 2]
 
 
 def test_a_distributed_kvstore_gets_a_warning_that_says_what_is_logged(tmp_path):
@@ -264,7 +167,7 @@ def test_a_distributed_kvstore_gets_a_warning_that_says_what_is_logged(tmp_path)
         "DMLC_PS_ROOT_URI": "127.0.0.1",
         "DMLC_NODE_HOST": "127.0.0.1",
         "DMLC_PS_ROOT_PORT": free_port(),
-        "DMLC_LOCAL": "1",  # local sockets only
+        "DMLC_LOCAL": "1",  # The processes use only local sockets.
         "DMLC_NUM_SERVER": "1",
         "DMLC_NUM_WORKER": "1",
     }
@@ -296,29 +199,3 @@ def test_a_distributed_kvstore_gets_a_warning_that_says_what_is_logged(tmp_path)
             service.wait()
     assert result.stderr.count("gradlog: with a distributed kvstore") == 1
     assert_histogram(logged(tmp_path)[1].gradient("0.weight"), np.load(tmp_path / "own.npy"))
-
-
-def test_hidden_gradients_change_no_bit_of_a_convolutional_net(tmp_path):
-    def trained(attach):
-        mx.random.seed(0)
-        net = gluon.nn.Sequential()
-        for _ in range(2):
-            net.add(gluon.nn.Conv2D(16, 3), gluon.nn.BatchNorm(), gluon.nn.Activation("relu"))
-        net.initialize()
-        with attach(net):
-            with autograd.record():
-                net(mx.nd.random.normal(shape=(4, 16, 12, 12))).square().backward()
-            sgd(net.collect_params()).step(4)
-        return weights_of(net)
-
-    logger = GradLogger(tmp_path, activations=True)
-    np.testing.assert_equal(trained(logger.attach), trained(contextlib.nullcontext))
-    assert len(logged(tmp_path)[0].names("activation_gradients")) == 6
-
-
-def test_hidden_gradients_send_backward_no_further_than_it_goes(tmp_path):
-    net = mlp()
-    net[0].collect_params().setattr("grad_req", "null")
-    with GradLogger(tmp_path, activations=True).attach(net), autograd.record():
-        net[2](mx.nd.shuffle(net[0](mx.nd.ones((3, 4))))).backward()
-    assert logged(tmp_path)[0].names("activation_gradients")[0] == "2"

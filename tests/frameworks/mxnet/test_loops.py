@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 from mxnet import autograd, gluon
 from mxnet.contrib import amp
-from mxnet.contrib.amp.loss_scaler import LossScaler
 
 from gradlog import GradLogger
-from tests.support.blocks import CPUS, LR, loss_of, mlp, sgd, weights_of
+from tests.support.blocks import CPUS, LR, loss_of, mlp, sgd, weights_of, with_loss_scaler
 from tests.support.events import assert_histogram, logged
-
-EVERYTHING = {"weights": True, "updates": True, "activations": True, "guard": True}
+from tests.support.options import EVERYTHING
 
 
 def plain(net):
@@ -66,9 +64,7 @@ def two_contexts(net, split_step=False, **options):
 
 
 def scaled(net, unscale=False):
-    trainer = sgd(net.collect_params())
-    # What amp.init_trainer does; amp.init would rewrite the operators of this whole process.
-    trainer._amp_loss_scaler, trainer._amp_original_scale = LossScaler(), trainer._scale
+    trainer = with_loss_scaler(sgd(net.collect_params()))
     for attempt in range(100):
         loss = loss_of(net)
         with (
@@ -126,7 +122,7 @@ LOOPS = {
 
 def run(name, attach, hybridize=False):
     net = mlp(CPUS if name.startswith("contexts") else CPUS[:1], hybridize)
-    logger = attach(net)  # before the deferred initialisation
+    logger = attach(net)  # The parameters are not initialised yet.
     net(mx.nd.ones((1, 4)))
     history = [weights_of(net)]
     history += [weights_of(net) for _, _ in zip(range(4), LOOPS[name](net))]

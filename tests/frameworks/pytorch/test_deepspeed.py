@@ -16,8 +16,17 @@ from tests.support.deepspeed_runs import (
     OVERFLOW_STEP,
 )
 from tests.support.events import assert_histogram
-from tests.support.models import LR, assert_gradients
-from tests.support.one_process import STEPS, assert_record, assert_trace, train_alone
+from tests.support.models import assert_gradients
+from tests.support.one_process import (
+    STEPS,
+    assert_own_parts,
+    assert_record,
+    assert_same_as_one_process,
+    assert_trace,
+    assert_unclipped_with_weights_and_ratios,
+    train_alone,
+    train_alone_like,
+)
 from tests.support.ranks import Outcome, launch
 
 
@@ -28,11 +37,6 @@ def outcome(tmp_path_factory):
     return lambda name: Outcome(directory, name, 2)
 
 
-def alone(name):
-    case = CASES[name]
-    return train_alone(case.accumulation, case.clip, case.frozen)
-
-
 @pytest.mark.parametrize("name", [*CASES, *LOOPS])
 def test_weights_and_random_state_stay_bit_identical(outcome, name):
     outcome(name).assert_harmless()
@@ -40,13 +44,8 @@ def test_weights_and_random_state_stay_bit_identical(outcome, name):
 
 @pytest.mark.parametrize("name", [*FLOAT32, "zero0_rank0", "accelerate"])
 def test_histograms_and_trace_equal_those_of_one_process(outcome, name):
-    run, steps = outcome(name), train_alone(2, CLIP) if name == "accelerate" else alone(name)
-    assert [one.step for one in run.records] == list(range(STEPS))
-    for one, step in zip(run.records, steps):
-        assert_record(one, step.after)
-        assert "tied" in one.skipped["again.weight"]
-    assert_trace(run.trace(), steps)
-    assert run.notices == [[], []] and not run.faults()
+    steps = train_alone(2, CLIP) if name == "accelerate" else train_alone_like(CASES[name])
+    assert_same_as_one_process(outcome(name), steps)
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -73,25 +72,18 @@ def test_half_precision_is_logged_as_the_master_weights_receive_it(outcome, name
         assert trace.loss[row] == pytest.approx(seen["losses"][step], rel=1e-5)
         assert trace.loss_scale[row] == scale
     assert trace.overflows[-1] == overflows and run.notices == [[], []]
-    assert "zero0_fp16" in name or not run.faults()
+    assert not run.faults()
 
 
-def test_the_loss_scale_fell_and_grew_in_those_runs(outcome):
+def test_the_overflow_in_a_float16_run_halves_its_loss_scale(outcome):
     assert outcome("zero2_fp16").ranks[0]["scales"] == [256, 256, 128, 128]
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_the_other_options_work(outcome, name):
-    run, steps = outcome(name), alone(name)
-    for one, step in zip(run.records, steps, strict=True):
-        assert_record(one, step.before)
-        assert "last" in one.names("activation_gradients")
-        for each, weight in step.weights.items():
-            assert_histogram(one.histograms[f"weights/{each}"], weight, rtol=1e-4)
-            ratio = LR * step.after[each].norm() / weight.norm()
-            assert one.scalars[f"update_ratio/{each}"] == pytest.approx(ratio.item(), rel=1e-3)
-    assert_trace(run.trace(), steps)
-    assert run.notices == [[], []]
+def test_options_add_unclipped_gradients_weights_and_update_ratios(outcome, name):
+    run = outcome(name)
+    assert_unclipped_with_weights_and_ratios(run, train_alone_like(CASES[name]))
+    assert all("last" in one.names("activation_gradients") for one in run.records)
 
 
 @pytest.mark.parametrize("name", ["zero2_nan", "zero1_wide_nan"])
@@ -112,12 +104,12 @@ def test_two_engines_each_get_their_own_trace(outcome):
 
 def test_log_reads_the_partitions_of_a_model_that_is_not_attached(outcome):
     run = outcome("zero2_by_request")
-    for one, step in zip(run.records, alone("zero2_by_request"), strict=True):
+    for one, step in zip(run.records, train_alone_like(CASES["zero2_by_request"]), strict=True):
         assert_record(one, step.before)
 
 
 def test_without_the_trace_only_the_due_steps_are_read(outcome):
-    run, steps = outcome("zero2_untraced"), alone("zero2_untraced")
+    run, steps = outcome("zero2_untraced"), train_alone_like(CASES["zero2_untraced"])
     assert [one.step for one in run.records] == [0, 2] and not run.added
     assert_record(run.records[1], steps[2].after)
 
@@ -131,19 +123,12 @@ def test_merging_takes_three_all_reduces_of_sketches(outcome, stage):
 
 @pytest.mark.parametrize("name", ["zero2_shards", "zero3_shards"])
 def test_without_all_ranks_each_rank_logs_its_own_part(outcome, name):
-    run, steps = outcome(name), alone(name)
-    first = [h for one in run.records if one.step == 0 for h in one.histograms.items()]
-    for each, gradient in steps[0].after.items():
-        parts = [h for tag, h in first if tag.startswith(f"gradients/{each}/shard_rank")]
-        assert sum(part.num for part in parts) == gradient.numel()
-    truth = [np.linalg.norm([each.norm() for each in step.before.values()]) for step in steps]
-    np.testing.assert_allclose(run.trace().with_shards_joined().global_norm, truth, rtol=1e-3)
-    assert not run.added and all("all_ranks=True" in notice for (notice,) in run.notices)
+    assert_own_parts(outcome(name), train_alone_like(CASES[name]))
 
 
 @pytest.mark.parametrize("name", ["zero1_leaver", "zero2_leaver", "zero3_leaver", "zero3_failure"])
 def test_a_rank_that_leaves_or_fails_hangs_nobody(outcome, name):
-    run, steps = outcome(name), alone(name)
+    run, steps = outcome(name), train_alone_like(CASES[name])
     assert [one.step for one in run.records] == list(range(STEPS))
     for one, step in zip(run.records, steps):
         if one.step <= LEAVES_AFTER:
@@ -156,7 +141,7 @@ def test_a_rank_that_leaves_or_fails_hangs_nobody(outcome, name):
 
 def test_without_partitions_a_rank_that_leaves_costs_nothing(outcome):
     run = outcome("zero0_leaver")
-    assert_trace(run.trace(), alone("zero0_leaver"))
+    assert_trace(run.trace(), train_alone_like(CASES["zero0_leaver"]))
     assert len(run.records) == STEPS and run.notices == [[], []]
 
 

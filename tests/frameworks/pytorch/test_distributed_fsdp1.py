@@ -1,12 +1,17 @@
 """FSDP1 on two real ranks. The runs are in tests/support/fsdp1_runs.py."""
 
-import numpy as np
 import pytest
 
-from tests.support.events import assert_histogram
 from tests.support.fsdp1_runs import CASES, LEAVES_AFTER, LOCAL, MIXED, OPTIONS, WHOLE
-from tests.support.models import LR, assert_gradients
-from tests.support.one_process import STEPS, assert_record, assert_trace, train_alone
+from tests.support.models import assert_gradients
+from tests.support.one_process import (
+    STEPS,
+    assert_own_parts,
+    assert_record,
+    assert_same_as_one_process,
+    assert_unclipped_with_weights_and_ratios,
+    train_alone_like,
+)
 from tests.support.ranks import Outcome, launch
 
 
@@ -17,11 +22,6 @@ def outcome(tmp_path_factory):
     return lambda name: Outcome(directory, name, 2)
 
 
-def alone(name):
-    case = CASES[name]
-    return train_alone(case.accumulation, case.clip, case.frozen)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_weights_stay_bit_identical_and_a_dropped_model_is_freed(outcome, name):
     run = outcome(name)
@@ -30,26 +30,18 @@ def test_weights_stay_bit_identical_and_a_dropped_model_is_freed(outcome, name):
     assert all(seen["is_freed"] == seen["bare"]["is_freed"] for seen in run.ranks)
 
 
+def test_some_models_are_freed_so_that_a_leak_would_show(outcome):
+    assert any(outcome(name).ranks[0]["bare"]["is_freed"] for name in CASES)
+
+
 @pytest.mark.parametrize("name", WHOLE)
 def test_histograms_and_trace_equal_those_of_one_process(outcome, name):
-    run, steps = outcome(name), alone(name)
-    for one, step in zip(run.records, steps, strict=True):
-        assert_record(one, step.after)
-        assert "tied" in one.skipped["again.weight"]
-    assert_trace(run.trace(), steps)
-    assert run.notices == [[], []] and not run.faults()
+    assert_same_as_one_process(outcome(name), train_alone_like(CASES[name]))
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_the_other_options_work(outcome, name):
-    run, steps = outcome(name), alone(name)
-    for one, step in zip(run.records, steps, strict=True):
-        assert_record(one, step.before)
-        for each, weight in step.weights.items():
-            assert_histogram(one.histograms[f"weights/{each}"], weight, rtol=1e-4)
-            ratio = LR * step.after[each].norm() / weight.norm()
-            assert one.scalars[f"update_ratio/{each}"] == pytest.approx(ratio.item(), rel=1e-3)
-    assert run.notices == [[], []]
+def test_options_add_unclipped_gradients_weights_and_update_ratios(outcome, name):
+    assert_unclipped_with_weights_and_ratios(outcome(name), train_alone_like(CASES[name]))
 
 
 @pytest.mark.parametrize("name", MIXED)
@@ -67,18 +59,11 @@ def test_merging_takes_three_all_reduces_of_sketches(outcome):
 
 @pytest.mark.parametrize("name", LOCAL)
 def test_without_all_ranks_each_rank_logs_its_own_part(outcome, name):
-    run, steps = outcome(name), alone(name)
-    first = [h for one in run.records if one.step == 0 for h in one.histograms.items()]
-    for each, gradient in steps[0].after.items():
-        parts = [h for tag, h in first if tag.startswith(f"gradients/{each}/shard_rank")]
-        assert sum(part.num for part in parts) == gradient.numel()
-    truth = [np.linalg.norm([each.norm() for each in step.before.values()]) for step in steps]
-    np.testing.assert_allclose(run.trace().with_shards_joined().global_norm, truth, rtol=1e-3)
-    assert not run.added and all("all_ranks=True" in notice for (notice,) in run.notices)
+    assert_own_parts(outcome(name), train_alone_like(CASES[name]))
 
 
 def test_a_rank_that_leaves_hangs_nobody(outcome):
-    run, steps = outcome("leaver"), alone("leaver")
+    run, steps = outcome("leaver"), train_alone_like(CASES["leaver"])
     assert [bool(one.histograms) for one in run.records] == [
         s <= LEAVES_AFTER for s in range(STEPS)
     ]

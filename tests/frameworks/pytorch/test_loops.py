@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradlog import GradLogger
+from gradlog import GradLogger, read
 from gradlog.frameworks.pytorch import scalers
 from tests.support.events import assert_histogram, logged, steps
 from tests.support.models import (
@@ -18,9 +18,10 @@ from tests.support.models import (
     train,
     weights_of,
 )
+from tests.support.options import EVERYTHING
+from tests.support.waiting import eventually
 
 LOOPS = {}
-EVERYTHING = {"weights": True, "updates": True, "activations": True, "guard": True}
 
 
 def loop(function):
@@ -128,7 +129,7 @@ def subclass_calling_super(net):
         def step(self, closure=None):
             return super().step(closure)
 
-    sgd(net)  # gives SGD.step its hooks too, so that they fire twice
+    sgd(net)  # This gives SGD.step its hooks too, so that they fire twice.
     return repeat(Subclass(net.parameters(), lr=LR), lambda: loss_of(net).backward())
 
 
@@ -377,7 +378,7 @@ def test_a_loop_with_no_optimizer_is_written_without_a_flush(tmp_path):
     with GradLogger(tmp_path, every=1).attach(net):
         for _ in zip(range(50), LOOPS["no_optimizer_none"](net)):
             pass
-        assert next(tmp_path.iterdir()).stat().st_size > 0
+        eventually(lambda: any(len(run.steps) >= 49 for run in read(tmp_path).runs.values()))
 
 
 @pytest.mark.parametrize("name", ["no_optimizer_zero", "accumulation", "two_optimizers"])

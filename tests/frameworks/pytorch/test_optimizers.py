@@ -29,6 +29,7 @@ from tests.support.models import (
     train,
     weights_of,
 )
+from tests.support.options import EVERYTHING
 
 UPDATES = 6
 INFERRED, MAY_WARN = {}, {}
@@ -691,8 +692,7 @@ def test_the_plain_call_logs_what_the_optimizer_gets(tmp_path, name, notices):
 
 @pytest.mark.parametrize("name", INFERRED)
 def test_other_options_and_a_sparse_schedule_log_the_same(tmp_path, name, notices):
-    options = {"weights": True, "updates": True, "activations": True, "guard": True}
-    truths, _ = run(INFERRED[name], tmp_path, every=2, **options)
+    truths, _ = run(INFERRED[name], tmp_path, every=2, **EVERYTHING)
     assert notices() == []
     assert_logged(tmp_path, truths, every=2)
 

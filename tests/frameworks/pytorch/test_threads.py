@@ -1,11 +1,12 @@
 """Threads, signal handlers and finalisers lose nothing, mix nothing and never hang."""
 
 import contextlib
+import functools
 import itertools
 import random
-import signal
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,13 +14,15 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from gradlog import GradLogger
+from gradlog.frameworks.pytorch.module_hooks import ModuleHook
+from gradlog.patches import Hooks
 from tests.support.events import assert_histogram, logged, steps
 from tests.support.models import assert_gradients, implied_gradients, sgd, weights_of
+from tests.support.options import EVERYTHING
 from tests.support.processes import run_python
+from tests.support.threads import PATIENCE_SECONDS, handling, together
 
 STEPS = 20
-PATIENCE_SECONDS = 60
-EVERYTHING = {"weights": True, "updates": True, "activations": True, "guard": True}
 
 
 @pytest.fixture(autouse=True)
@@ -63,25 +66,6 @@ class Job:
         for one, truth in zip(records.values(), self.truths):
             assert_gradients(one, truth, f"{name}/" if name else "")
         return list(records.values())
-
-
-def together(*actions):
-    errors = []
-
-    def guarded(action):
-        try:
-            action()
-        except BaseException as error:
-            errors.append(error)
-
-    threads = [threading.Thread(target=guarded, args=(each,), daemon=True) for each in actions]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(PATIENCE_SECONDS)
-    if errors:
-        raise errors[0]
-    assert not any(thread.is_alive() for thread in threads)
 
 
 def while_training(job, action):
@@ -226,15 +210,6 @@ def test_a_close_in_the_middle_of_a_step_keeps_the_earlier_ones(tmp_path, moment
     assert_same_weights(job, Job().train(6))
 
 
-@contextlib.contextmanager
-def handling(action):
-    previous = signal.signal(signal.SIGUSR1, lambda *_: action())
-    try:
-        yield lambda: signal.raise_signal(signal.SIGUSR1)
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
-
-
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_flush_from_a_signal_handler_loses_nothing(tmp_path, moment, notices):
     job = Job(scale=8.0)
@@ -283,6 +258,22 @@ def test_a_close_between_any_two_calls_of_gradlog_does_not_stop_training(tmp_pat
         assert notices() == [], place
         if calls < place:
             break
+    assert place > 1
+
+
+def test_a_close_at_any_point_of_mending_the_hooks_leaves_none_behind():
+    modules = torch.nn.modules.module
+    before = dict(modules._global_forward_hooks)
+    for place in itertools.count(1):
+        hooks = Hooks(ModuleHook(lambda: modules.register_module_forward_hook(lambda *_: None)))
+        hooks.add("listener")
+        job = SimpleNamespace(train=lambda _, hooks=hooks: hooks.mend())
+        close = functools.partial(hooks.remove, "listener")
+        if train_interrupted(job, 1, place.__eq__, close) < place:
+            break
+        assert modules._global_forward_hooks == before, place
+    close()
+    assert place > 3
 
 
 @pytest.mark.parametrize("action", ["logger.flush", "writer.flush", "logger.close"])

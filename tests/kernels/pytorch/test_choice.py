@@ -1,12 +1,9 @@
-"""The self-check, the fallback, GRADLOG_KERNEL and `gradlog doctor`."""
+"""The self-check, the fallback and GRADLOG_KERNEL."""
 
-import os
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,38 +17,10 @@ from gradlog.kernels.operators import pytorch as torch_ops
 from gradlog.kernels.pytorch import TorchAdapter, kernels
 from gradlog.notices import GradlogWarning
 from tests.support.oracle import assert_sketch, waited
+from tests.support.processes import run_python
+from tests.support.wrong_kernels import FAULTS, changed, spoil
 
-
-def changed(moment, change):
-    def fault(table):
-        moments = table.moments.copy()
-        moments[:, moment] = change(moments[:, moment])
-        return replace(table, moments=moments)
-
-    return fault
-
-
-FAULTS = {
-    "counts": lambda table: replace(table, buckets=table.buckets + 1),
-    "range": changed(1, lambda high: np.nextafter(high, 0)),
-    "sum": changed(2, lambda total: total * 1.001),
-    "norm": changed(3, lambda squares: np.minimum(squares, 3e38)),
-    "bins": lambda table: table.with_bins(table.bins[:, ::-1]),
-}
-
-
-@pytest.fixture(autouse=True)
-def unchosen(monkeypatch):
-    monkeypatch.delenv("GRADLOG_KERNEL", raising=False)
-    monkeypatch.setattr(doctor, "SIZES", doctor.SIZES[:1])
-    kernels.chooser.forget()
-    yield
-    kernels.chooser.forget()
-
-
-def spoil(monkeypatch, kernel, fault):
-    sound = kernel.sketch
-    monkeypatch.setattr(kernel, "sketch", lambda *args: sound(*args).then(fault))
+pytestmark = pytest.mark.usefixtures("unchosen")
 
 
 def assert_falls_back(match):
@@ -186,39 +155,5 @@ with tempfile.TemporaryDirectory() as folder, gradlog.GradLogger(folder) as logg
     logger.log(net)
 print(sys.modules.keys() & {"numba", "triton", "gradlog.kernels.operators.pytorch"})
 """
-    env = {**os.environ, "GRADLOG_KERNEL": "ops"}
-    loaded = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    loaded = run_python(code, GRADLOG_KERNEL="ops").stdout
     assert "operators" in loaded and "numba" not in loaded
-
-
-def test_doctor_names_the_kernel_and_its_throughput(capsys):
-    assert doctor.main() == 0
-    output = capsys.readouterr().out
-    assert f"torch {torch.__version__}" in output and f"numpy {np.__version__}" in output
-    assert "cpu: numba kernel, self-check passed" in output and "GB/s" in output
-
-
-def test_doctor_fails_when_the_self_check_does(capsys, monkeypatch):
-    spoil(monkeypatch, torch_numba, FAULTS["counts"])
-    assert doctor.main() == 1
-    output = capsys.readouterr().out
-    assert "cpu: ops kernel" in output and "FAILED: the numba kernel" in output
-
-
-def test_doctor_explains_a_wrong_kernel_name(capsys, monkeypatch):
-    monkeypatch.setenv("GRADLOG_KERNEL", "fast")
-    assert doctor.main() == 1
-    assert "must be one of numba, cuda, triton, ops" in capsys.readouterr().out
-
-
-def test_doctor_runs_with_no_framework(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    assert doctor.main() == 0
-    assert "torch is not installed" in capsys.readouterr().out
-
-
-def test_doctor_reports_a_framework_that_does_not_load(capsys, monkeypatch, tmp_path):
-    (tmp_path / "mxnet.py").write_text("raise AttributeError('no np.bool')")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert doctor.main() == 1
-    assert "mxnet FAILED (AttributeError: no np.bool)" in capsys.readouterr().out

@@ -55,7 +55,7 @@ def test_a_card_that_is_newer_than_the_compiler_gets_ptx():
 
 @pytest.mark.parametrize(("version", "capability"), [("11.8", 70), ("12.4", 70), ("13.0", 120)])
 def test_pytorchs_own_nvrtc_is_found_by_name(version, capability, monkeypatch):
-    compiler(int(version[:2]))  # loads it, as importing a CUDA build of PyTorch does
+    compiler(int(version[:2]))  # This loads it, as importing a CUDA build of PyTorch does.
     monkeypatch.setattr(torch.version, "cuda", version)
     assert torch_cuda._image.__wrapped__("float32", capability).startswith(b"\x7fELF")
 

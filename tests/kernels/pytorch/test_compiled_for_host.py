@@ -88,7 +88,7 @@ class TestOnHost(CudaKernelSuite):
         def lines(count):
             tensors, events = [kernel.normal(4, 3).T for _ in range(count)], []
             kernel.sketch(tensors), kernel.norms(tensors)
-            tensors = [tensor.clone() for tensor in tensors]  # as after zero_grad
+            tensors = [tensor.clone() for tensor in tensors]  # New gradients follow zero_grad.
             sys.settrace(trace := lambda *event: events.append(event[1]) or trace)
             try:
                 kernel.sketch(tensors), kernel.norms(tensors)

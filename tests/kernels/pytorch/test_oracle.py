@@ -70,9 +70,8 @@ def test_the_norms_show_one_bad_value(dtype, monkeypatch):
     good = [kernel.array([min(torch.finfo(getattr(torch, dtype)).max, 1e150), 0] * 1500, dtype)]
     assert np.isfinite(kernels.norms(good).result()).all()
     for bad in (np.nan, -np.inf):
-        assert not np.isfinite(
-            kernels.norms([*good, kernel.array([1] * 2000 + [bad], dtype)]).result()
-        ).all()
+        norms = kernels.norms([*good, kernel.array([1] * 2000 + [bad], dtype)]).result()
+        assert np.isfinite(norms).tolist() == [True, False]
 
 
 def test_a_read_of_host_tensors_is_done_at_once_and_makes_no_object_for_each(monkeypatch):
@@ -124,6 +123,6 @@ def test_the_operator_kernel_uses_no_float64_on_a_device_without_it(monkeypatch)
     with Operators() as seen:
         pending = kernel.sketch(tensors, 8)
     assert torch.float64 not in {getattr(result, "dtype", None) for _, _, result in seen.calls}
-    for sketch, tensor in zip(waited(pending), tensors):
+    for sketch, tensor in zip(waited(pending), tensors, strict=True):
         assert_sketch(sketch, kernel.values(tensor))
         assert sketch.bins.sum() == sketch.finite

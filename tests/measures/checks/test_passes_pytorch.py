@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.loops import fit, logged, loss_of, mlp
 
 
-def only(result, kind, words):
+def sole_alarm(result, kind, words):
     (finding,), (warning,) = result.alarms, result.warnings
     assert finding.kind == kind
     assert words in finding.message
@@ -45,7 +45,7 @@ def test_a_forgotten_zero_grad(tmp_path, every, make, passes, clip):
             nn.utils.clip_grad_norm_(net.parameters(), 0.1)
         optimizer.step()
 
-    finding = only(
+    finding = sole_alarm(
         logged(tmp_path, loop(body, make=make), every=every), "not_cleared", "not cleared"
     )
     assert (finding.step, len(finding.tensors)) == (1, 6)
@@ -57,7 +57,7 @@ def test_only_the_tensors_that_are_not_cleared_are_named(tmp_path):
         loss_of(net).backward()
         optimizer.step()
 
-    finding = only(logged(tmp_path, loop(body)), "not_cleared", "2 tensors")
+    finding = sole_alarm(logged(tmp_path, loop(body)), "not_cleared", "2 tensors")
     assert finding.tensors == ("4.weight", "4.bias")
 
 
@@ -68,7 +68,7 @@ def test_clearing_that_stops_later_in_the_run(tmp_path):
         loss_of(net).backward()
         optimizer.step()
 
-    assert only(logged(tmp_path, loop(body, 80)), "not_cleared", "not cleared").step == 51
+    assert sole_alarm(logged(tmp_path, loop(body, 80)), "not_cleared", "not cleared").step == 51
 
 
 CLEARINGS = {
@@ -98,7 +98,7 @@ def test_clearing_between_backward_and_the_update(tmp_path, clear):
         optimizer.step()
 
     result = logged(tmp_path, loop(body, make=torch.optim.AdamW))
-    assert only(result, "cleared_early", "between backward and").step == 0
+    assert sole_alarm(result, "cleared_early", "between backward and").step == 0
     assert len(result.run.findings) == 1
 
 
@@ -133,7 +133,7 @@ def test_a_large_embedding_that_is_not_cleared(tmp_path, sparse):
             net(torch.randint(5, (8,))).square().mean().backward()
             optimizer.step()
 
-    assert only(logged(tmp_path, train), "not_cleared", "1 tensor").name == "0.weight"
+    assert sole_alarm(logged(tmp_path, train), "not_cleared", "1 tensor").name == "0.weight"
 
 
 def test_a_forgotten_step(tmp_path):
@@ -141,7 +141,7 @@ def test_a_forgotten_step(tmp_path):
         optimizer.zero_grad()
         loss_of(net).backward()
 
-    only(logged(tmp_path, loop(body)), "stalled", "no optimizer has updated")
+    sole_alarm(logged(tmp_path, loop(body)), "stalled", "no optimizer has updated")
 
 
 def test_an_optimizer_that_was_made_for_an_earlier_copy(tmp_path):
@@ -151,7 +151,10 @@ def test_an_optimizer_that_was_made_for_an_earlier_copy(tmp_path):
         logger.attach(net)
         fit(optimizer, lambda: loss_of(net))
 
-    assert "after any copy" in only(logged(tmp_path, train), "stalled", "no optimizer has").advice
+    assert (
+        "after any copy"
+        in sole_alarm(logged(tmp_path, train), "stalled", "no optimizer has").advice
+    )
 
 
 def test_the_growth_that_a_forgotten_zero_grad_causes_is_not_reported_again(tmp_path):
@@ -166,7 +169,7 @@ def test_the_growth_that_a_forgotten_zero_grad_causes_is_not_reported_again(tmp_
                 return
         pytest.fail("the run did not blow up")
 
-    only(logged(tmp_path, train), "not_cleared", "not cleared")
+    sole_alarm(logged(tmp_path, train), "not_cleared", "not cleared")
 
 
 def test_parameters_that_are_new_in_each_pass_and_are_stepped(tmp_path):
@@ -190,7 +193,10 @@ def test_clearing_for_each_micro_batch(tmp_path, extra):
             nn.utils.clip_grad_value_(net.parameters(), 1.0)
         optimizer.step()
 
-    assert only(logged(tmp_path, loop(body)), "cleared_early", "of 3").evidence["lost_passes"] == 3
+    assert (
+        sole_alarm(logged(tmp_path, loop(body)), "cleared_early", "of 3").evidence["lost_passes"]
+        == 3
+    )
 
 
 def attack(net, optimizer, step):
@@ -266,7 +272,7 @@ def test_a_gan_is_judged_for_each_optimizer(tmp_path, together, forgets):
 
     result = logged(tmp_path, train)
     if forgets:
-        finding = only(result, "not_cleared", "4 tensors")
+        finding = sole_alarm(result, "not_cleared", "4 tensors")
         assert all(name.startswith("maker") for name in finding.tensors)
     else:
         assert is_quiet(result)
@@ -308,7 +314,7 @@ def test_tensors_that_the_model_does_not_register(tmp_path, make, use, name):
         logger.attach(net)
         fit(torch.optim.Adam(net.parameters()), lambda: loss_of(net))
 
-    assert only(logged(tmp_path, train), "unregistered", "computes with").name == name
+    assert sole_alarm(logged(tmp_path, train), "unregistered", "computes with").name == name
 
 
 def test_unregistered_layers_that_an_optimizer_holds_are_a_note(tmp_path):

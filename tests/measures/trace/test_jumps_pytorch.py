@@ -62,14 +62,16 @@ def test_the_record_of_a_spike_follows_when(tmp_path, notices):
 
 
 @pytest.mark.parametrize("options", [{"every": 100}, {"trace": False}], ids=str)
-def test_an_integer_every_adds_no_record(tmp_path, options, notices):
+def test_a_jump_adds_no_record_under_an_integer_every_or_without_the_trace(
+    tmp_path, options, notices
+):
     assert train(tmp_path, spike, **options) == [0]
     assert bool(gradlog.read(tmp_path)["."].findings) == options.get("trace", True)
 
 
 def test_on_a_device_the_record_comes_once_the_norms_have_arrived(tmp_path, monkeypatch, notices):
     monkeypatch.setattr(Future, "done", lambda future: False)
-    monkeypatch.setattr(observation, "MOST_WAITING", 1)  # as if the device were one update behind
+    monkeypatch.setattr(observation, "MOST_WAITING", 1)  # The device is one update behind.
     assert train(tmp_path, spike) == [0, 58]
 
 

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from mxnet import autograd, gluon
 from mxnet.contrib import amp
-from mxnet.contrib.amp.loss_scaler import LossScaler
 
 import gradlog
 from gradlog import GradLogger
-from tests.support.blocks import CPUS, LR, loss_of, mlp, sgd
+from tests.support.blocks import CPUS, LR, loss_of, mlp, sgd, with_loss_scaler
 from tests.support.events import steps
 from tests.support.traces import Truth
 
@@ -56,8 +55,7 @@ def test_gluon_is_traced_from_before_clipping(tmp_path, clip, contexts, passes, 
 
 def test_amp_is_taken_out_and_its_overflows_are_counted(tmp_path, notices):
     net, truth = mlp(), Truth()
-    trainer = sgd(net.collect_params())
-    trainer._amp_loss_scaler, trainer._amp_original_scale = LossScaler(), trainer._scale
+    trainer = with_loss_scaler(sgd(net.collect_params()))
     with GradLogger(tmp_path, every=1000).attach(net):
         for attempt in range(8):
             loss, factor = loss_of(net), 1e38 if attempt in (0, 3) else 1

@@ -23,7 +23,7 @@ class Faulty(nn.Module):
     def forward(self, x):
         if self.fault == "backward":
             return x + (0 * x).sqrt()
-        if self.fault == "ignored":  # in one sample, which the loss leaves out
+        if self.fault == "ignored":  # The NaN is in one sample, which the loss leaves out.
             return torch.cat([x[:1] * math.nan, x[1:]])
         return x * math.inf if self.fault == "forward" else x * 1
 
@@ -69,11 +69,15 @@ def train(net, fault, bad=(BAD,), scaler=None, skips=False, updates=20):
         scaler.update()
 
 
+def nonfinite_findings(logdir):
+    return [each for each in gradlog.read(logdir)["."].findings if each.kind == "nonfinite"]
+
+
 def finding_of(logdir, fault, options=(), net=None, **how):
     net = net or Net()
     with GradLogger(logdir, **{"every": 1000, **dict(options)}).attach(net):
         train(net, fault, **how)
-    found = [each for each in gradlog.read(logdir)["."].findings if each.kind == "nonfinite"]
+    found = nonfinite_findings(logdir)
     return found[0] if found else None
 
 
@@ -175,7 +179,7 @@ def test_an_update_that_makes_nan_is_blamed_at_its_own_step(tmp_path, guard, not
             net.zero_grad()
             net(torch.randn(6, 4)).square().mean().backward()
             optimizer.step()
-    (finding,) = [each for each in gradlog.read(tmp_path)["."].findings if each.kind == "nonfinite"]
+    (finding,) = nonfinite_findings(tmp_path)
     assert (finding.name, finding.step, finding.phase) == ("block.0.weight", BAD, "update")
     assert "probably" in finding.message and len(notices()) == 1
 
@@ -187,7 +191,7 @@ def test_late_reads_do_not_blame_a_layer_for_a_bad_weight(tmp_path, monkeypatch,
         train(net, None, updates=3)
         net.block[0].weight.data[0, 0] = math.nan
         train(net, None, updates=30)
-    (finding,) = [each for each in gradlog.read(tmp_path)["."].findings if each.kind == "nonfinite"]
+    (finding,) = nonfinite_findings(tmp_path)
     assert (finding.step, finding.phase, finding.evidence["source_known"]) == (3, None, False)
 
 
@@ -216,7 +220,7 @@ def test_a_nan_loss_with_finite_gradients_is_a_warning(tmp_path):
             optimizer.zero_grad()
             (net(torch.randn(6, 4)).square().mean() + (math.nan if step == BAD else 0)).backward()
             optimizer.step()
-    (finding,) = [each for each in gradlog.read(tmp_path)["."].findings if each.kind == "nonfinite"]
+    (finding,) = nonfinite_findings(tmp_path)
     assert (finding.severity, finding.step, finding.phase) == ("warning", BAD, "forward")
 
 

@@ -1,7 +1,6 @@
 """The trace against values worked out beside the loop."""
 
 import itertools
-import time
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from tests.support.events import events, logged, steps
 from tests.support.models import LR, loss_of, mlp, sgd, train, weights_of
 from tests.support.processes import run_python
 from tests.support.traces import Truth, joint, norms_of
+from tests.support.waiting import eventually
 
 UPDATES = 30
 
@@ -395,7 +395,8 @@ def test_tags_choose_the_stock_families_and_the_reader_loses_nothing(tmp_path, t
     net = mlp()
     with GradLogger(tmp_path, tags=tags, weights=True, updates=True, activations=True).attach(net):
         train(net, 2)
-    stock = tags_in(tmp_path) - {"gradlog/record", "gradlog/trace", "gradlog/observation"}
+    own = {f"gradlog/{tag}" for tag in ("record", "trace", "observation", "start")}
+    stock = tags_in(tmp_path) - own
     assert {tag.partition("/")[0] for tag in stock} == families
     run = gradlog.read(tmp_path)["."]
     assert run.stat("update_ratio").shape == run.trace.norm.shape == (2, 6)
@@ -419,14 +420,10 @@ def test_the_trace_takes_at_most_6_bytes_a_tensor_and_200_a_step(tmp_path):
 
 
 def test_the_trace_reaches_the_disk_with_no_flush(tmp_path):
-    net, deadline = mlp(), time.monotonic() + 60
+    net = mlp()
     with GradLogger(tmp_path, every=1000).attach(net):
         train(net, 5)
-        log = gradlog.read(tmp_path)
-        while not (log.runs and len(log["."].trace) == 5) and time.monotonic() < deadline:
-            time.sleep(0.1)
-            log.refresh()
-        assert len(log["."].trace) == 5
+        eventually(lambda: [len(run.trace) for run in gradlog.read(tmp_path).runs.values()] == [5])
 
 
 def test_the_trace_reaches_the_disk_after_an_exception(tmp_path):

@@ -10,7 +10,7 @@ from gradlog.kernels.pytorch import kernels
 from gradlog.kernels.tensors import driver
 from tests.support import cuda_host
 
-STREAM = 0x7654321000000020  # needs all 64 bits
+STREAM = 0x7654321000000020  # It needs all 64 bits, so a truncated handle shows.
 
 
 def use_host_as_card(patch):

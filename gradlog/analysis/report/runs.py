@@ -1,0 +1,45 @@
+"""The table of a log's runs, and the line that sums them up."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gradlog.analysis.reader import Log
+from gradlog.analysis.report.text import STYLES, text
+from gradlog.analysis.rules.finding import ERROR, NOTE, WARNING, counted
+from gradlog.analysis.sweep import HEADINGS, Summary, cells
+
+WORST = {ERROR: "an error", WARNING: "a warning", NOTE: "only notes", None: "no findings"}
+
+
+def print_runs(console: Console, rows: Summary) -> None:
+    """In a pipe or a file, a run keeps to one line, however long its name is."""
+    if not console.is_terminal:
+        console.out(rows)
+        return
+    table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
+    for heading in HEADINGS[:2]:
+        table.add_column(heading)
+    for heading in HEADINGS[2:]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        name, finding, *figures = cells(row)
+        style = STYLES.get(row["severity"] or "", "green")
+        table.add_row(text(name, "bold"), text(finding, style), *map(text, figures))
+    console.print(table)
+
+
+def joint_verdict(log: Log, rows: Summary) -> Text:
+    """Counts the runs by their worst finding. `rows` has the worst first."""
+    counts = Counter(row["severity"] for row in rows)
+    words = ", ".join(f"{count:,} with {WORST[severity]}" for severity, count in counts.items())
+    untraced = sum(not len(run.trace) for run in log.runs.values())
+    return Text.assemble(
+        (f"{counted(len(rows), 'run')}: ", "bold"),
+        (words, STYLES.get(rows[0]["severity"] or "", "green")),
+        f"; {untraced:,} with no trace" if untraced else "",
+    )

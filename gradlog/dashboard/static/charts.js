@@ -1,0 +1,90 @@
+// The charts that share the step axis.
+
+import { html } from "./dom.js";
+import { createHeatmap } from "./heatmap.js";
+import { handleKey } from "./keyboard.js";
+import { layOut, pickOf } from "./lanes.js";
+import { createLayerView } from "./layer.js";
+import { watchPointer } from "./pointer.js";
+import { reveal } from "./rows.js";
+import { drawStory } from "./story.js";
+import { Timeline } from "./timeline.js";
+
+/** `filter` is the input that the key `/` goes to. */
+export function createCharts({ change, filter }) {
+  const ruler = html("div", { class: "tracks" });
+  const strips = html("div");
+  const story = html(
+    "div",
+    { class: "story", role: "group", "aria-label": "The run over its steps" },
+    ruler,
+    strips,
+  );
+  const heatmap = createHeatmap(story, { change, pick });
+  const layerView = createLayerView({ change, pick, close: closeLayer });
+  const element = html("main", {}, heatmap.element, layerView.element);
+  const refreshPointer = watchPointer(element, {
+    axis: () => scene.axis,
+    zoom: (from, to) => change({ from, to }),
+  });
+  let scene;
+
+  function pick(lane, step, layer = scene.view.layer) {
+    change({ layer, ...pickOf(scene, lane, step) });
+  }
+
+  /** Opens a finding's layer and step, and leaves the zoom as it is. */
+  function open({ layer, step, model, metric, panel }) {
+    const isShown = layer === undefined || scene.names.includes(layer);
+    const toggled = reveal(scene.names, scene.view, layer);
+    change({
+      layer,
+      step,
+      model,
+      panel,
+      toggled,
+      ...(isShown ? {} : { metric, filter: undefined }),
+    });
+  }
+
+  function closeLayer() {
+    if (layerView.element.contains(document.activeElement)) heatmap.focusRow(scene.view.layer);
+    change({ layer: undefined, step: undefined, model: undefined });
+  }
+
+  /** The width of each run's chart. */
+  function trackWidth() {
+    const [, width] = getComputedStyle(ruler).gridTemplateColumns.split(" ");
+    return Math.max(1, Math.floor(parseFloat(width)));
+  }
+
+  function layOutSteps() {
+    const { tracks, steps } = scene;
+    scene.axis = layOut(tracks, steps, trackWidth());
+    for (const { lanes, series } of tracks) {
+      const timelines = new Map(lanes.map((lane) => [lane, new Timeline(lane.flow, lane)]));
+      for (const one of series.values()) one.timeline = timelines.get(one.lane);
+    }
+  }
+
+  return {
+    element,
+    seekLayer: heatmap.seekLayer,
+
+    /** `view` is the latest that was asked for, which the scene may not show yet. */
+    handleKey(event, view) {
+      const controls = { change, closeLayer, focusFilter: () => filter.focus() };
+      if (scene) handleKey(event, scene, view, controls);
+    },
+
+    draw(next) {
+      scene = next;
+      layerView.element.hidden = scene.view.layer === undefined;
+      layOutSteps();
+      drawStory(strips, scene, { pick, open });
+      heatmap.draw(scene);
+      if (!layerView.element.hidden) layerView.draw(scene);
+      refreshPointer();
+    },
+  };
+}

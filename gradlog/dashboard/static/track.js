@@ -1,0 +1,70 @@
+// Loads what one run shows in a view.
+
+import { lanesOf, stepOf, windowOf } from "./lanes.js";
+import { seriesOf } from "./timeline.js";
+
+/** With no choice made and no loss in the trace, the user's own loss is shown. */
+function scalarsShown({ scalars }, tags, lanes) {
+  if (scalars) return scalars.filter((tag) => tags.includes(tag));
+  if (lanes.some(({ story }) => story.loss.length)) return [];
+  return tags.filter((tag) => /loss/i.test(tag)).slice(0, 1);
+}
+
+/** `ask(route, query)` asks about this run. */
+export async function loadTrack(ask, run, view, steps) {
+  const [notes, outline] = await Promise.all([ask("notes"), ask("outline")]);
+  const lanes = lanesOf(run, outline.models);
+  const lead = lanes.find((lane) => lane.isLongest);
+  await Promise.all(
+    lanes.map(async (lane) => {
+      const query = { model: lane.model, ...windowOf(lane, steps) };
+      [lane.story, lane.flow] = await Promise.all([
+        ask("story", query),
+        ask("flow", { ...query, metric: view.metric }),
+      ]);
+    }),
+  );
+  const series = new Map(
+    lanes.flatMap((lane) =>
+      lane.flow.names.map((name, at) => [name, { ...seriesOf(lane.flow, at), lane }]),
+    ),
+  );
+
+  const loadScalar = async (tag) => {
+    const line = await ask("scalar", { tag, ...windowOf(lead, steps) });
+    return [tag, { ...line, lane: lead }];
+  };
+  const loadLayer = async ({ lane }) => {
+    const query = { kind: lane.flow.kind, name: view.layer, ...windowOf(lane, steps) };
+    return { ...(await ask("layer", query)), lane };
+  };
+  const [layer, ...scalars] = await Promise.all([
+    series.has(view.layer) ? loadLayer(series.get(view.layer)) : null,
+    ...scalarsShown(view, outline.scalars, lanes).map(loadScalar),
+  ]);
+  return {
+    run,
+    notes,
+    tags: outline.scalars,
+    missing: outline.missing,
+    lanes,
+    lead,
+    series,
+    layer,
+    scalars: new Map(scalars),
+  };
+}
+
+/** Adds the figures of the picked step, which counts the updates of the lane `counted`. */
+export async function loadStep(ask, { lanes, layer, scalars }, view, counted) {
+  for (const lane of lanes) lane.step = stepOf(lane, counted, view.step);
+  if (view.step === undefined) return;
+  const loadExact = async (target, route, query) => {
+    target.exact = await ask(route, { ...query, step: (target.lane ?? target).step });
+  };
+  await Promise.all([
+    ...lanes.map((lane) => loadExact(lane, "story", { model: lane.model })),
+    ...[...scalars].map(([tag, line]) => loadExact(line, "scalar", { tag })),
+    layer && loadExact(layer, "layer", { kind: layer.lane.flow.kind, name: view.layer }),
+  ]);
+}

@@ -1,0 +1,60 @@
+"""The table of all runs, which static/sweep.js draws."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gradlog.analysis.sweep import Row, row_of, worst_first
+from gradlog.dashboard.story import Line, global_norm
+from gradlog.dashboard.views import RunViews, View
+
+SPARK_POINTS = 80
+
+# A run gets new views whenever it changes, so its row is worked out once for each revision.
+_rows: WeakKeyDictionary[RunViews, tuple[Row, View]] = WeakKeyDictionary()
+
+
+def sweep(runs: Iterable[RunViews]) -> View:
+    """A row for each run, the worst first."""
+    rows = sorted(map(_row, runs), key=lambda pair: worst_first(pair[0]))
+    return {"rows": [view for _, view in rows]}
+
+
+def _row(views: RunViews) -> tuple[Row, View]:
+    if views not in _rows:
+        row, notes = row_of(views.run), views.notes()
+        view: View = {key: _spelled(value) for key, value in row.items()}
+        view["link"] = notes["findings"][0]["link"] if row["findings"] else None
+        view["scope"] = notes["scope"]
+        sparks = ((name, _spark(global_norm(model))) for name, model in views.models.items())
+        view["sparks"] = [{"model": name, **spark} for name, spark in sparks if len(spark["steps"])]
+        views.release()
+        _rows[views] = row, view
+    return _rows[views]
+
+
+def _spelled(value: object) -> object:
+    """JSON has no NaN or infinity, and null stands for unknown, so those go as text."""
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _spark(line: Line) -> View:
+    """Keeps the highest norm of each stretch of steps, and its first NaN or inf."""
+    known = line.nonfinite | ~np.isnan(line.values)
+    steps, norms = line.steps[known], line.values[known]
+    finite = np.isfinite(norms)
+    heights = np.where(finite, norms, -1.0)
+    edges = np.unique(np.arange(SPARK_POINTS + 1) * len(norms) // SPARK_POINTS).tolist()
+    kept = set()
+    for start, end in itertools.pairwise(edges):
+        kept.add(start + int(heights[start:end].argmax()))
+        if not finite[start:end].all():
+            kept.add(start + int(finite[start:end].argmin()))
+    places = sorted(kept)
+    return {"steps": steps[places].astype(np.float64), "norms": norms[places]}
