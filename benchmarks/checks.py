@@ -24,7 +24,7 @@ from gradlog.measures.slices import Slices
 # The first five steps are all checked, so a longer run has a smaller share.
 STEPS, STEPS_FOR_MEMORY = 30, 3
 MEASURES = IdleCheck, Movement, PassCheck, ScalingCheck, Losses, Slices
-MOMENTS = "notice", "after_backward", "before_update", "after_update"
+METHODS = "notice", "after_backward", "before_update", "after_update"
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def around_the_checks(context: Callable[[], contextlib.AbstractContextManager]) 
     observe = Measure.observe
     with contextlib.ExitStack() as stack:
         for kind in MEASURES:
-            for name in MOMENTS:
+            for name in METHODS:
                 stack.enter_context(mock.patch.object(kind, name, wrapped(getattr(kind, name))))
 
         def observe_within(measure: Measure, kind: str, step: int, values: Callable) -> None:
@@ -86,6 +86,7 @@ def rows() -> Iterator[list[str]]:
     with around_the_checks(timed), timed():
         train(STEPS)
     *own, whole = seconds
+    assert own, "none of the checks' methods was called"
     share = sum(own) / whole
     result = f"{share:.2%} of {milliseconds(whole / STEPS)} a step"
     yield [f"Time, over the first {STEPS} steps", result, verdict("0.5%", share < 0.005)]

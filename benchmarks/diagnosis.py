@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.measure import print_table
 from tests.support.judging import alarms, findings_of, is_found
 from tests.support.trainings import FAULTS, HEALTHY
 
@@ -31,10 +32,12 @@ def main() -> None:
                     got = [(one.kind, one.severity, one.name, one.step) for one in findings]
                     misses.append(f"- {name}, seed {seed}, {schedule} log: {got}")
 
-    print("| Runs | Target | `every=1` | Default schedule |\n|---|---|---|---|")
-    for row, count in runs.items():
-        print(f"| {row} | {count} | {right[row, 'dense']} | {right[row, 'sparse']} |")
-    print("\n" + "\n".join(misses))
+    rows = (
+        [row, *map(str, (count, right[row, "dense"], right[row, "sparse"]))]
+        for row, count in runs.items()
+    )
+    print_table(["Runs", "Target", "`every=1`", "Default schedule"], rows)
+    print("\n".join(misses))
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.measure import print_table, verdict
 from gradlog.format import wire
 from gradlog.format.wire import field
 from tests.support.logs import entries, event
@@ -22,6 +22,13 @@ ACCUMULATOR = """
 import sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 assert EventAccumulator(sys.argv[1]).Reload().Tags()["histograms"]
+"""
+# Linux starts a child's peak memory at its parent's, so a small process starts the measured one.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 VARIANTS = 8
 
@@ -42,6 +49,7 @@ def summaries(tensors: int) -> list[bytes]:
             part, shape = ("bias", 256) if number % 2 else ("weight", (128, 256))
             name = f"encoder.layers.{number // 2}.{part}"
             gradients += entries({name: size * rng.standard_t(5, shape)})
+        # An event has 12 bytes of framing before it and 4 after, and field 5 is its summary.
         made.append(bytes(field(memoryview(event(0, gradients))[12:-4], 5)))
     return made
 
@@ -56,18 +64,15 @@ def write_log(directory: Path, variants: list[bytes], steps: int) -> int:
         return file.tell()
 
 
-def measure(*arguments: str) -> Cost:
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args)
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+def python_cost(*arguments: str) -> Cost:
+    """The time and the peak memory of a new Python process."""
+    command = [sys.executable, "-c", LAUNCHER, *arguments]
+    seconds, kilobytes = map(float, subprocess.check_output(command).split())
+    return Cost(seconds, kilobytes * 1024 / 1e6)
 
 
 def report(directory: str) -> Cost:
-    return sorted(measure("-m", "gradlog", "report", directory) for _ in range(3))[1]
+    return sorted(python_cost("-m", "gradlog", "report", directory) for _ in range(3))[1]
 
 
 def main() -> None:
@@ -78,37 +83,32 @@ def main() -> None:
     variants = summaries(options.tensors)
     with tempfile.TemporaryDirectory() as directory:
         size = write_log(Path(directory), variants, options.steps)
-        ours, peer = report(directory), measure("-c", ACCUMULATOR, directory)
+        ours, peer = report(directory), python_cost("-c", ACCUMULATOR, directory)
         write_log(Path(directory), variants, options.steps * 10)
         tenfold = report(directory)
 
     print(f"{options.tensors} tensors by {options.steps:,} logged steps, {size / 1e6:,.0f} MB\n")
-    print("| Measure | Result | Target | Met |\n|---|---|---|---|")
     share = ours.seconds / peer.seconds
     longer, larger = tenfold.seconds / ours.seconds, tenfold.megabytes / ours.megabytes
     rows = [
-        (
+        [
             "Time against `EventAccumulator`",
             f"{share:.3f} ({ours.seconds:.1f} s against {peer.seconds:.1f} s)",
-            "under 0.2",
-            share < 0.2,
-        ),
-        ("Peak memory", f"{ours.megabytes:.0f} MB", "within 500 MB", ours.megabytes <= 500),
-        (
+            verdict("under 0.2", share < 0.2),
+        ],
+        ["Peak memory", f"{ours.megabytes:.0f} MB", verdict("500 MB", ours.megabytes <= 500)],
+        [
             "Time at ten times the steps",
             f"{longer:.1f} times ({tenfold.seconds:.1f} s)",
-            "at most 10 times",
-            longer <= 10,
-        ),
-        (
+            verdict("at most 10 times", longer <= 10),
+        ],
+        [
             "Memory at ten times the steps",
             f"{larger:.1f} times ({tenfold.megabytes:,.0f} MB)",
-            "at most 10 times",
-            larger <= 10,
-        ),
+            verdict("at most 10 times", larger <= 10),
+        ],
     ]
-    for *cells, met in rows:
-        print("|", " | ".join([*cells, "yes" if met else "no"]), "|")
+    print_table(["Measure", "Result", "Target"], rows)
 
 
 if __name__ == "__main__":

@@ -25,15 +25,17 @@ from benchmarks.measure import (
 )
 from benchmarks.torch_steps import IdleOptimizer, gradlog_step, holding
 from gradlog.frameworks.pytorch.store import Mailbox
+from gradlog.measures.checks.check import FIRST_CHECKS
 from tests.support import ranks
 
 SHARDED_TENSORS, WIDTHS = 20, (64, 2048)
 
 
-def step_seconds(tensors: int, elements: int) -> float:
+def step_seconds(tensors: int, elements: int) -> tuple[float, float]:
+    """One of the first steps, which are all checked, and a later one."""
     net = holding([torch.randn(elements) for _ in range(tensors)])
     with gradlog_step(net) as (step, directory):
-        seconds = median_seconds(step, 9 if tensors < 100_000 else 3)
+        seconds = median_seconds(step, FIRST_CHECKS - 1), median_seconds(step, 7)
         assert len(gradlog.read(directory)["."].names) == tensors
     return seconds
 
@@ -43,9 +45,10 @@ def growth() -> Iterator[list[str]]:
         ("20M to 200M elements", (10, 2_000_000), (10, 20_000_000)),
         ("10,000 to 100,000 tensors", (10_000, 1000), (100_000, 1000)),
     ):
-        first, second = step_seconds(*small), step_seconds(*large)
-        result = f"{milliseconds(first)} to {milliseconds(second)}, {second / first:.1f} times"
-        yield [f"A logged step, from {label}", result, "about 10"]
+        kinds = "checked and logged", "logged"
+        for kind, first, second in zip(kinds, step_seconds(*small), step_seconds(*large)):
+            result = f"{milliseconds(first)} to {milliseconds(second)}, {second / first:.1f} times"
+            yield [f"A {kind} step, from {label}", result, "about 10"]
 
 
 def scratch() -> Iterator[list[str]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import print_table, verdict
-from benchmarks.reading import Cost, measure, summaries
+from benchmarks.reading import Cost, python_cost, summaries
 from gradlog.format import wire
 from gradlog.format.trace import TraceEncoder
 from tests.support.logs import batch, split
@@ -18,32 +18,35 @@ from tests.support.logs import batch, split
 BLOCK = 1000
 
 
-def write_log(path: Path, steps: int, tensors: int, rows: int, every: int) -> None:
-    """A healthy run with one spike, in batches of `rows` and with a record at each `every`."""
+def write_log(path: Path, steps: int, tensors: int, rows: int, every: int) -> tuple[int, str]:
+    """A healthy run in batches of `rows`, with a record at each `every`. Returns its one spike."""
     rng, encoder = np.random.default_rng(0), TraceEncoder()
     # The records go without their stock histograms, which would fill 3 GB more.
+    # A summary's first value (field 1) has a tensor (field 8), whose string (8) is the record.
     records = [wire.field(memoryview(one), 1) for one in summaries(tensors)]
     records = [wire.record_value(bytes(wire.field(wire.field(one, 8), 8))) for one in records]
     names = [f"encoder.layers.{n // 2}.{'bias' if n % 2 else 'weight'}" for n in range(tensors)]
+    spike = steps // 2 + 37
     sizes = 10 ** rng.uniform(-2, 0, tensors)
     with path.open("wb") as file:
         for start in range(0, steps, BLOCK):
             at = np.arange(start, min(start + BLOCK, steps))
             norms = sizes * np.exp(0.2 * rng.standard_normal((len(at), tensors)))
-            norms[at == steps // 2 + 37, tensors // 2] = 1000
+            norms[at == spike, tensors // 2] = 1000
             loss = (2 + 8 / (1 + at / 500)) * np.exp(0.03 * rng.standard_normal(len(at)))
             for one in split(batch(norms, start, names, loss=loss), rows):
                 file.write(encoder.encode(one, scalars=True))
             for step in at[at % every == 0].tolist():
                 record = records[step // every % len(records)]
                 file.write(wire.summary_event(1.0 + step, step, [record]))
+    return spike, names[tensors // 2]
 
 
 def cost(steps: int, options: argparse.Namespace) -> tuple[Cost, int]:
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "events.out.tfevents.1.benchmark")
         write_log(path, steps, options.tensors, options.rows, options.every)
-        return measure("-m", "gradlog", "report", directory), path.stat().st_size
+        return python_cost("-m", "gradlog", "report", directory), path.stat().st_size
 
 
 def main() -> None:
