@@ -1,5 +1,6 @@
 import re
 
+import gradlog
 from tests.support.events import logged, steps
 from tests.support.notebooks import execute
 
@@ -18,11 +19,22 @@ def test_the_quick_start_learns_logs_and_shows_the_dashboard(tmp_path):
     assert not any(cell.stderr for cell in cells)
 
 
-def test_the_faults_are_found_where_the_text_says(tmp_path):
-    _, sigmoid, normalised, nan = execute("3_vanishing_gradient_and_nan", tmp_path)
+def test_the_faults_are_found_where_the_text_says_and_its_cure_clears_the_error(tmp_path):
+    def cure(sources):
+        *_, nan, table = sources
+        return nan.replace(".sqrt()", ".add(1e-12).sqrt()"), table
+
+    cells = execute("3_vanishing_gradient_and_nan", tmp_path, cure)
+    _, sigmoid, normalised, nan, table, cured, cured_table = cells
     assert final_loss(sigmoid) == 0.69
     assert "warning: vanishing at 0.weight, step 0" in sigmoid.text
     assert final_loss(normalised) < 0.4
     assert not re.search("warning:|error:", normalised.text)
     assert "error: nonfinite at project.weight, step 17" in nan.text
     assert all(cell.html.startswith("<iframe") for cell in (sigmoid, normalised, nan))
+    assert re.match(r"run .*\nnan +error: nonfinite at 17 .*\nsigmoid +warning", table.text)
+
+    assert final_loss(cured) < 0.69
+    assert "nonfinite" not in cured.text + cured_table.text and not cured.stderr
+    abandoned, _ = gradlog.read(tmp_path / "runs")["nan"].attempts
+    assert abandoned.findings[0].kind == "nonfinite"

@@ -35,10 +35,20 @@ def test_examples_run_with_no_step_lost(tmp_path, python, code):
     assert "was not logged" not in result.stderr and "nothing was logged" not in result.stderr
 
 
+def links(page):
+    """The file and the anchor of each link that stays in the repository. Either may be empty."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose)
+
+
+def test_the_patterns_find_examples_of_both_frameworks_and_links_to_headings():
+    assert len({script.values[0] for script in scripts()}) == 2
+    assert any(anchor for page in PAGES for _, anchor in links(page))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_to_files_and_headings(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+    for target, anchor in links(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
@@ -54,4 +64,5 @@ def test_every_yes_in_the_compatibility_table_names_a_test_that_exists():
     for row in rows:
         file, names = re.fullmatch(r".*\| `([\w/]+\.py)`: (.*) \|", row).groups()
         source = (ROOT / "tests" / file).read_text()
-        assert all(name in source for name in re.findall(r"`(\w+)`", names)), row
+        named = re.findall(r"`(\w+)`", names)
+        assert named and all(name in source for name in named), row
