@@ -118,15 +118,8 @@ def _unreached(history: History, streak: Mask, cut_off: Mask) -> list[Finding]:
 
 
 def _never_updated(history: History, passed_over: Mask, never: Mask) -> list[Finding]:
-    if not never.any():
-        return []
-    missed, tensors = passed_over[:, never].any(axis=1), history.named(never)
-    message = (
-        f"No optimizer took the gradient of {counted(len(tensors), 'tensor')} in "
-        f"{counted(missed.sum(), 'logged step')}."
-    )
-    details = tensors, message, _NOT_UPDATED_ADVICE, {"missed_steps": missed.sum()}
-    return [history.finding(KIND, WARNING, history.steps[missed.argmax()], *details)]
+    message = "No optimizer took the gradient of {tensors} in {steps}."
+    return _missed(history, passed_over, never, WARNING, message, _NOT_UPDATED_ADVICE)
 
 
 def _not_trained(history: History, untrained: Mask) -> list[Finding]:
@@ -146,12 +139,19 @@ def _no_longer_logged(history: History, explained: Mask) -> list[Finding]:
     streak = final_streak(~history.logged, np.ones_like(history.logged))
     steady = (history.logged | streak).all(axis=0) & (history.logged.sum(axis=0) >= 3)
     stopped = steady & (streak.sum(axis=0) >= 3) & ~explained
-    if not stopped.any():
+    message = "The histograms of {tensors} stop, while others go on for {steps}."
+    return _missed(history, streak, stopped, NOTE, message, _NO_HISTOGRAM_ADVICE)
+
+
+def _missed(
+    history: History, gaps: Mask, chosen: Mask, severity: str, message: str, advice: str
+) -> list[Finding]:
+    """A finding on the steps at which any chosen tensor has a gap. `message` counts both."""
+    if not chosen.any():
         return []
-    missed, tensors = streak[:, stopped].any(axis=1), history.named(stopped)
-    message = (
-        f"The histograms of {counted(len(tensors), 'tensor')} stop, while others go on for "
-        f"{counted(missed.sum(), 'logged step')}."
+    missed, tensors = gaps[:, chosen].any(axis=1), history.named(chosen)
+    message = message.format(
+        tensors=counted(len(tensors), "tensor"), steps=counted(missed.sum(), "logged step")
     )
-    details = tensors, message, _NO_HISTOGRAM_ADVICE, {"missed_steps": missed.sum()}
-    return [history.finding(KIND, NOTE, history.steps[missed.argmax()], *details)]
+    details = tensors, message, advice, {"missed_steps": missed.sum()}
+    return [history.finding(KIND, severity, history.steps[missed.argmax()], *details)]
