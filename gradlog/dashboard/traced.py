@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gradlog.analysis.rules.traced import UNSETTLED_UPDATES
 from gradlog.analysis.trace import Mask, Prefix, Trace
-from gradlog.dashboard.columns import ALL_STEPS, Cells, Columns, Window, rows_in
+from gradlog.dashboard.columns import ALL_STEPS, Cells, Columns, Window
 from gradlog.format.sketch import Floats, Ints
 
 # A tensor's change is measured against this many steps before.
@@ -113,7 +113,7 @@ class TracedNorms:
 
         nothing = Cells.of(steps[:0], np.empty((0, len(self._trace.names)), np.float32))
         pieces = [(nothing, nothing)]
-        for at, norms, changes, nonfinite in self._blocks(rows_in(steps, window)):
+        for at, norms, changes, nonfinite in self._blocks(columns.rows):
             norm, changed = (merged(Cells.of(at, one, nonfinite)) for one in (norms, changes))
             pieces.append((norm.narrowed(), changed.narrowed()))
         return Norms(*(merged(Cells.joined(parts)) for parts in zip(*pieces)))

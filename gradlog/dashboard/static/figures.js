@@ -62,13 +62,12 @@ export function rmsOf({ norm, size }) {
 
 /** What the trace says of a step. It adds to a `record` only what that lacks. */
 export function tracedLines({ traced }, step, digits, record) {
-  const [norm] = traced ? valueAt(traced.norm, step) : [NaN];
+  const [norm, highest] = traced ? valueAt(traced.norm, step) : [NaN];
   if (Number.isNaN(norm)) return [];
   const size = (value) => number(value, Math.min(digits, TRACED_DIGITS));
   const change = ["Change", valueText(traced.change, step, factor)];
   if (record) {
-    const [low, high] = valueAt(traced.norm, step);
-    const wasClipped = low === high && norm < Infinity && norm > record.norm * 1.002;
+    const wasClipped = norm === highest && norm < Infinity && norm > record.norm * 1.002;
     return wasClipped ? [["Unclipped", size(norm)], change] : [change];
   }
   return [

@@ -111,10 +111,8 @@ class TorchModel(Model):
             return
         self.sharding, self.is_sharded = Sharding(self.get(), parameters, optimizer), True
         if self.options.all_ranks and self.sharding.groups:
-            self._rendezvous, self.uses_collectives = (
-                self._rendezvous or Rendezvous(self.notices),
-                True,
-            )
+            self._rendezvous = self._rendezvous or Rendezvous(self.notices)
+            self.uses_collectives = True
             self._rendezvous.include(self.sharding.groups)
 
     def note_error(self) -> None:
