@@ -26,6 +26,7 @@ for name in (
     "trouble",
     "held_out",
     "by_symptom",
+    "fine_tune_faults",
     "instructions",
 ):
     print(f"\n## {name}\n", flush=True)

@@ -90,8 +90,8 @@ def test_an_output_with_one_nan_does_not_pass_for_a_healthy_one(tmp_path, compar
 
 
 def test_the_manuals_width_check_prints_what_the_manual_shows(tmp_path, monkeypatch, capsys):
-    recipe = (ROOT / "docs/sweeps.md").read_text().partition("### A width check")[2]
-    code, shown = re.findall(r"^```\w+\n(.*?)^```", recipe, re.DOTALL | re.MULTILINE)
+    recipe = (ROOT / "docs/recipes.md").read_text().partition("## A width check")[2]
+    code, shown, *_ = re.findall(r"^```\w+\n(.*?)^```", recipe, re.DOTALL | re.MULTILINE)
     monkeypatch.chdir(tmp_path)
     exec(code, {})
     for example in shown.split("$ gradlog ")[1:]:

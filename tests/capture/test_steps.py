@@ -151,7 +151,7 @@ def test_passes_that_move_nothing_are_no_steps_once_an_optimizer_has_stepped():
 
 
 def passes_a_multiple(every, before, now):
-    """Walks over every step on the way, as docs/api.md lists those that are logged."""
+    """Walks over every step on the way, as docs/start.md lists those that are logged."""
 
     def is_logged(step):
         if every == "auto":

@@ -1,4 +1,4 @@
-"""What the logger adds to a step. docs/gpu.md gives these counts."""
+"""What the logger adds to a step. docs/scale.md gives these counts."""
 
 import math
 
@@ -23,7 +23,7 @@ def test_a_step_adds_what_the_manual_says(name):
     card.installed().restart(1)
     more = added(CASES[name])
     cells = " | ".join(map(str, [name, more.launches, more.copies, more.events, more.waits]))
-    assert f"| {cells} |" in (ROOT / "docs/gpu.md").read_text("utf-8")
+    assert f"| {cells} |" in (ROOT / "docs/scale.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

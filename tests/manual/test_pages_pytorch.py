@@ -1,17 +1,21 @@
-"""The manual's examples run, and its links and test names lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its thresholds are the code's."""
 
 import re
 import subprocess
 import sys
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+import gradlog
 from tests.support.processes import ROOT
 from tests.support.warm import run_warm
 
 pytestmark = pytest.mark.slow
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def examples(page):
@@ -40,34 +44,48 @@ def test_examples_run_with_no_step_lost(tmp_path, python, code):
     assert "was not logged" not in result.stderr and "nothing was logged" not in result.stderr
 
 
+class Link(NamedTuple):
+    text: str
+    path: Path
+    anchor: str
+
+    @property
+    def is_constant(self):
+        return self.path.suffix == ".py" and bool(self.anchor)
+
+
 def links(page):
-    """The file and the anchor of each link that stays in the repository. Either may be empty."""
+    """Those that stay in the repository."""
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose)
+    return [
+        Link(text, (page.parent / target).resolve() if target else page, anchor)
+        for text, target, anchor in re.findall(r"\[([^][]*)\]\((?!http)([^)#]*)#?([^)]*)\)", prose)
+    ]
 
 
 def test_the_patterns_find_examples_of_both_frameworks_and_links_to_headings():
     assert len({script.values[0] for script in scripts()}) == 2
-    assert any(anchor for page in PAGES for _, anchor in links(page))
+    assert any(link.anchor for page in PAGES for link in links(page))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_to_files_and_headings(page):
-    for target, anchor in links(page):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
+    for _, path, anchor in links(page):
+        assert path.exists(), path
+        if anchor and path.suffix == ".md":
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_every_yes_in_the_compatibility_table_names_a_test_that_exists():
-    rows = re.findall(
-        r"^\|.*\| yes \|.*", (ROOT / "docs/compatibility.md").read_text(), re.MULTILINE
-    )
-    assert rows
-    for row in rows:
-        file, names = re.fullmatch(r".*\| `([\w/]+\.py)`: (.*) \|", row).groups()
-        source = (ROOT / "tests" / file).read_text()
-        named = re.findall(r"`(\w+)`", names)
-        assert named and all(name in source for name in named), row
+def test_each_threshold_is_the_constant_that_it_links_to():
+    thresholds = [link for page in PAGES for link in links(page) if link.is_constant]
+    assert thresholds
+    for text, path, name in thresholds:
+        module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        stated = float(text.replace(",", "").replace("%", "e-2"))
+        assert stated == getattr(module, name), (path, name)
+
+
+def test_the_changelog_begins_with_the_packages_version():
+    newest = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert newest[1] == gradlog.__version__

@@ -1,6 +1,6 @@
 """A simulated card: `cuda:0` in a CPU build of PyTorch, with results that arrive late.
 
-docs/gpu.md says how to use it, and what it cannot show.
+CONTRIBUTING.md says how to use it, and what it cannot show.
 
     backend.cpp, cuda_only.py   The device and its operators; library.py builds and loads them
     memory.h, transfers.h       Its memory, and the copies that are in flight

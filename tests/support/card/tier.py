@@ -18,7 +18,7 @@ from tests.support.card.waits import is_called_by
 LAGS = 1, 2, 3
 # These promise their caller a result, and so wait by design.
 WAITING_CALLS = "flush", "detach", "state_dict", "load_state_dict", "attach", "close", "_flush"
-# The waits that docs/gpu.md lists. tests/card/test_waits.py says when they may come.
+# The waits that docs/scale.md lists. tests/card/test_waits.py says when they may come.
 KNOWN_WAITS = "_find_copies", "compare", "is_left_out"
 
 
