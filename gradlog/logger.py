@@ -41,7 +41,8 @@ class GradLogger:
         activations: Also log the gradient at the outputs of all layers (True) or some (globs).
         guard: Check each layer for NaN and inf on every step, and name the one that made them.
         trace: Keep every update's norms before clipping, its loss and its learning rates.
-        tags: Which families of stock tags to write, such as ["gradients"]. None writes all.
+        tags: What TensorBoard's own tabs show: "all", or families such as ["gradients"]. None
+            writes all but "grad_norm", a scalar for each tensor, and "details" of the whole model.
         slices: Also log the norms of slices: {glob: axis} or {glob: (axis, parts)}. "auto" slices
             stacked expert weights by expert, and None nothing.
         on_finding: Called with each new warning or error, on the training thread, after an update.
@@ -73,7 +74,7 @@ class GradLogger:
             gradient: Gives the tensor that holds a parameter's gradient: a callable or a dict.
         """
         framework = framework_of(net)
-        model = framework.model(net, self._options, self._notices)
+        model = framework.model(net, self._options, self._notices.from_here())
         if name is not None and (not isinstance(name, str) or not name):
             raise TypeError(f"name must be a non-empty string or None; got {name!r}")
         hints = checked_hints(optimizer, gradient)
@@ -96,7 +97,7 @@ class GradLogger:
     def log(self, net: Any, step: int | None = None) -> None:
         """Logs the present gradients of `net` now, as they are, attached or not."""
         framework = framework_of(net)
-        model = framework.model(net, self._options, self._notices)
+        model = framework.model(net, self._options, self._notices.from_here())
         step = None if step is None else whole_number(step, "step", 0)
         if not self._can_write() or framework.watcher.is_in_graph(self._notices):
             return
