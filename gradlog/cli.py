@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from gradlog.analysis.difference import command as diff
 from gradlog.analysis.reader import Log, Run, read
 from gradlog.analysis.report import compare, show
 from gradlog.analysis.report.runs import print_sizes
+from gradlog.analysis.report.screen import Screen
 from gradlog.analysis.sizes import SIZES, NothingToCompare, sizes
 from gradlog.analysis.summary import comparison, summarize
 from gradlog.dashboard.page import write_page
@@ -32,6 +34,8 @@ from gradlog.running import command as running
 from gradlog.wording import printable
 
 FOUND_TROUBLE, COULD_NOT_REPORT = 1, 2
+# What a shell reports of a program that SIGINT or SIGPIPE has ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
 LONG_LOG_BYTES = 32 << 20
 MOST_HINTS = 3
 
@@ -40,23 +44,44 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else list(argv)
     if words[:1] == ["run"]:
         return running.main(words[1:], owns_process=argv is None)
-    options = _parser().parse_args(words)
-    if options.command == "doctor":
-        return doctor.main()
+    options = _parse(words)
     try:
-        return diff.main(options) if options.command == "diff" else _report(options)
+        status: int = options.carry_out(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as under `| head`; Python must not flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
     except (OSError, NothingToCompare) as error:
         return _give_up(str(error))
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Options may stand between paths, which argparse allows only in a command's own parser."""
+    parser, commands = _parsers()
+    if not words:
+        parser.print_help(sys.stderr)
+        parser.exit(COULD_NOT_REPORT)
+    options, left_over = parser.parse_known_args(words)
+    if not left_over:
+        return options
+    if words[0] != options.command:
+        return parser.parse_args(words)
+    chosen = argparse.Namespace(command=options.command)
+    return commands[options.command].parse_intermixed_args(words[1:], chosen)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """That of `gradlog`, and each command's."""
     parser = argparse.ArgumentParser(
-        prog="gradlog", description="Logs gradients, and reads the logs."
+        prog="gradlog",
+        description="Logs the gradients of a training run, and says which layer is in trouble.",
+        epilog="For a command's options: gradlog COMMAND --help",
     )
     parser.add_argument("--version", action="version", version=f"gradlog {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
     commands.add_parser("run", help=running.ABOUT)  # it has a parser of its own
     report = _add_reader(commands, "report", "say which layers are in trouble, and what to try")
     output = report.add_mutually_exclusive_group()
@@ -85,9 +110,16 @@ def _parser() -> argparse.ArgumentParser:
     by_layer.add_argument("--size", choices=SIZES, help="whose RMS to show; default: output")
     by_layer.add_argument("--step", metavar="N", type=int, help="default: the last that runs share")
     compare.set_defaults(attempt=None, float16=False)
-    diff.add_options(commands.add_parser("diff", help="say where two runs first differ"))
-    commands.add_parser("doctor", help="check the installation")
-    return parser
+    difference = commands.add_parser("diff", help="say where two runs first differ")
+    diff.add_options(difference)
+    difference.set_defaults(carry_out=diff.main)
+    check = commands.add_parser(
+        "doctor",
+        help="check the installation",
+        description="Show the installed versions, and check and time the kernel of each device.",
+    )
+    check.set_defaults(carry_out=lambda _: doctor.main())
+    return parser, commands.choices
 
 
 def _add_reader(
@@ -95,6 +127,7 @@ def _add_reader(
 ) -> argparse.ArgumentParser:
     """Adds a command that reads logs, with the options that those share."""
     command = commands.add_parser(name, help=about, description=f"{about.capitalize()}.")
+    command.set_defaults(carry_out=_report)
     command.add_argument(
         "logdirs", metavar="LOGDIR", nargs="+", help="a log directory, URL or event file"
     )
@@ -134,7 +167,10 @@ def _report(options: argparse.Namespace) -> int:
         log.runs = chosen
     findings = in_order(finding for run in log.runs.values() for finding in run.findings)
     if options.html:
-        write_page(log, options.html)
+        try:
+            write_page(log, options.html)
+        except OSError as error:
+            return _give_up(f"cannot write {shown(options.html)!r}: {error.strerror or error}")
     _print(log, findings, options)
     failed = options.fail_on and any(finding.reaches(options.fail_on) for finding in findings)
     return FOUND_TROUBLE if failed else 0
@@ -148,7 +184,7 @@ def _attempts_numbered(log: Log, number: int) -> dict[str, Run]:
 def _print(log: Log, findings: list[Finding], options: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = Screen(sys.stdout)
     command = _command_line(options, command="report")
     flushed = list(_flushed(log)) if options.float16 else []
     if options.command == "compare" and (
@@ -164,7 +200,7 @@ def _print(log: Log, findings: list[Finding], options: argparse.Namespace) -> No
     elif options.command == "report":
         show(console, log, findings, command, tables=not options.brief, whole=options.all)
         for run, model, shares in flushed:
-            where = f"Run {run}, model {model}" if model else f"Run {run}"
+            where = f"Run {log.label_of(run)}" + (f", model {model}" if model else "")
             console.print(printable(f"{where}: {flushed_in_words(shares)}"))
     else:
         compare(console, log, command)
@@ -205,8 +241,8 @@ def _command_line(options: argparse.Namespace, **changes: object) -> str:
 def _join_hints(log: Log, options: argparse.Namespace) -> Iterator[str]:
     for name, candidates in list(log.undecided.items())[:MOST_HINTS]:
         yield (
-            f"{name} may continue any of {listed(candidates)}, and the log does not say which. "
-            "To read it with one, name both directories after --join"
+            f"{log.label_of(name)} may continue any of {listed(candidates)}, and the log does not "
+            "say which. To read it with one, name both directories after --join"
         )
     if log.resumed:
         chains = [" + ".join(chain) for chain in log.chains.values() if len(chain) > 1]
@@ -227,6 +263,9 @@ def _why_empty(log: Log, options: argparse.Namespace) -> str:
     lacks = f"no gradlog records and no tag like {globs}" if globs else "no gradlog records"
     if log.histogram_globs:
         return f"{where} has {lacks}, only plain histograms. {_histograms_hint(log, options)}"
+    for path in options.logdirs:
+        if os.path.isfile(path) and "tfevents" not in os.path.basename(path) and log.problems:
+            return f"{path!r} is not an event file; name the directory that the writer was given"
     if log.problems:
         return f"no record could be read: {log.problems[0]}"
     if log.files:

@@ -9,6 +9,7 @@ in PyTorch's those that are marked `both_environments`.
 import importlib.util
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,8 +91,21 @@ def two_threads():
 
 @pytest.fixture
 def command(capsys, monkeypatch):
-    """Runs `gradlog` on 80 columns, and returns its status, stdout and stderr."""
+    """Runs `gradlog` into a pipe, and returns its status, stdout and stderr."""
     from gradlog.cli import main
 
     monkeypatch.setenv("COLUMNS", "80")
     return lambda *arguments: (main(list(map(str, arguments))), *capsys.readouterr())
+
+
+@pytest.fixture
+def terminal(command, monkeypatch):
+    """As `command`, but stdout is a plain terminal and not a pipe."""
+
+    def run(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setenv("TERM", "dumb")
+            patch.setattr(sys.stdout, "isatty", lambda: True)
+            return command(*arguments)
+
+    return run

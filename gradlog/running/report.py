@@ -8,10 +8,9 @@ import os
 import shlex
 import sys
 
-from rich.console import Console
-
 from gradlog.analysis.reader import Log, Run, read
 from gradlog.analysis.report import show
+from gradlog.analysis.report.screen import Screen
 from gradlog.diagnosis.findings import in_order
 from gradlog.format.locations import local_path, shown
 from gradlog.running.session import Session, current_session, say
@@ -39,7 +38,7 @@ def finish() -> int:
     findings = in_order(finding for run in log.runs.values() for finding in run.findings)
     with contextlib.suppress(OSError, ValueError):
         if isinstance(sys.__stderr__, io.TextIOWrapper):
-            console = Console(file=sys.__stderr__, markup=False, emoji=False, highlight=False)
+            console = Screen(sys.__stderr__)
             console.print()
             show(console, log, findings, command, tables=False, whole=False)
     say(f"the log is in {', '.join(places)}")

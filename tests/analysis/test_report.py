@@ -24,8 +24,8 @@ def logdir(tmp_path):
     return tmp_path
 
 
-def test_findings_come_first_and_everything_fits_80_columns(logdir, command):
-    status, out, err = command("report", logdir)
+def test_findings_come_first_and_everything_fits_80_columns(logdir, terminal):
+    status, out, err = terminal("report", logdir)
     assert (status, err) == (0, "")
     assert out.startswith("error: nonfinite in")
     assert out.index("warning: no_gradient in spare at step 0 of run unused") < out.index("Run ")
@@ -37,16 +37,16 @@ def test_findings_come_first_and_everything_fits_80_columns(logdir, command):
     assert out.endswith("Run healthy: no findings\nRun sick: 1 error\nRun unused: 1 warning\n")
 
 
-def test_long_names_give_their_shared_start_to_the_heading(logdir, command):
+def test_long_names_give_their_shared_start_to_the_heading(logdir, terminal):
     write(logdir / "lora", {0: {LONG: [1.0], LONG.replace("11", "12"): [1.0]}})
-    out = command("report", logdir / "lora")[1]
+    out = terminal("report", logdir / "lora")[1]
     assert "gradient base_model.model.transformer.h.* " in out
     assert "\n12.attn.c_attn.lora_A.default.weight " in out
 
 
 def test_brief_leaves_out_the_tables(logdir, command):
     out = command("report", logdir / "healthy", "--brief")[1]
-    assert out.split("\n") == ["No findings.", "", "Run .: no findings", ""]
+    assert out.split("\n") == ["No findings.", "", "Run healthy: no findings", ""]
 
 
 def test_json_is_strict_and_complete(logdir, command):

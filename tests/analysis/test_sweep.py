@@ -81,11 +81,9 @@ def test_compare_keeps_a_run_to_a_line_in_a_pipe(sweep, command):
     )
 
 
-def test_compare_folds_long_names_to_fit_a_terminal(tmp_path, command, monkeypatch):
+def test_compare_folds_long_names_to_fit_a_terminal(tmp_path, terminal):
     write_run(tmp_path / ("x" * 90))
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "dumb")
-    out = command("compare", tmp_path)[1]
+    out = terminal("compare", tmp_path)[1]
     assert out.count("x") == 90
     assert max(map(len, out.splitlines())) <= 80
 

@@ -229,7 +229,7 @@ def test_what_float16_would_lose_of_a_float32_run_is_said_only_if_asked(judge, t
     main(["report", str(tmp_path)])
     assert "float16" not in capsys.readouterr().out
     main(["report", str(tmp_path), "--float16"])
-    assert "Run .: float16 would flush 24%" in capsys.readouterr().out
+    assert f"Run {tmp_path.name}: float16 would flush 24%" in capsys.readouterr().out
     main(["report", str(tmp_path), "--float16", "--json"])
     values = np.concatenate([t.ravel() for s in range(20) for t in model(s, [1e-7] * 4).values()])
     flushed = (values.astype(np.float16) == 0).mean()

@@ -57,7 +57,8 @@ def _open(source: Source) -> _Opened:
     where = shown(str(log.logdir))
     if not log.runs:
         why = f": {log.problems[0]}" if log.problems else ""
-        raise NothingInCommon(f"{where!r} has no gradlog records{why}")
+        lacked = "gradlog records" if log.files else "event files"
+        raise NothingInCommon(f"{where!r} has no {lacked}{why}")
     if len(log.runs) > 1:
         choices = listed(list(log.runs), MOST_CHOICES)
         raise ValueError(f"{where!r} holds {len(log.runs)} runs; choose one of {choices}")

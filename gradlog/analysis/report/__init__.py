@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from rich.console import Console, ConsoleOptions, Group, RenderableType
+from rich.console import ConsoleOptions, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -13,6 +13,7 @@ from rich.text import Text
 from gradlog.analysis.reader import Log, Run
 from gradlog.analysis.report.restarts import print_restarts
 from gradlog.analysis.report.runs import joint_verdict, print_runs
+from gradlog.analysis.report.screen import Screen
 from gradlog.analysis.report.tensors import tensor_tables
 from gradlog.analysis.report.text import STYLES, some, text
 from gradlog.analysis.summary import overflows, tally
@@ -30,7 +31,7 @@ LISTED_RUNS = 20
 
 
 def show(
-    console: Console, log: Log, findings: list[Finding], command: str, tables: bool, whole: bool
+    console: Screen, log: Log, findings: list[Finding], command: str, tables: bool, whole: bool
 ) -> None:
     """The setup, the findings, the tables, and last the verdict. `whole` leaves nothing out.
 
@@ -44,58 +45,59 @@ def show(
     elif not findings:
         console.print(Text("No findings.\n", "bold green"))
     if one_by_one:
-        console.print(Group(*(part for finding in findings for part in _finding(finding))))
+        console.show(*(part for finding in findings for part in _finding(log, finding)))
         for run in log.runs.values() if tables else ():
-            console.print(Group(*_run(run, console.options, whole)))
+            console.show(*_run(run, console.options, whole))
         verdicts = [_verdict(run) for run in log.runs.values()]
     else:
         rows = summary(log.runs.values())
-        console.print(Group(*_each_kind_once(findings)))
+        console.show(*_each_kind_once(log, findings))
         if tables:
-            _print_worst_runs(console, rows)
+            _print_worst_runs(console, log, rows)
         more = Text("This is a summary. For more, name one run's directory or add --all.", "dim")
         verdicts = [more, joint_verdict(log, rows)]
     print_restarts(console, log, command, one_by_one)
-    console.print(Group(*_unread(log), *verdicts))
+    console.show(*_unread(log), *verdicts)
 
 
-def compare(console: Console, log: Log, command: str) -> None:
+def compare(console: Screen, log: Log, command: str) -> None:
     rows = summary(log.runs.values())
-    print_runs(console, rows)
+    print_runs(console, log, rows)
     console.print()
     print_restarts(console, log, command, one_by_one=False)
-    console.print(Group(*_unread(log), joint_verdict(log, rows)))
+    console.show(*_unread(log), joint_verdict(log, rows))
 
 
-def _print_opening(console: Console, run: Run, is_named: bool) -> None:
+def _print_opening(console: Screen, run: Run, is_named: bool) -> None:
     if not (lines := opening(run)):
         return
     if is_named:
-        console.print(text(f"Setup of {run.name}", "bold"))
+        console.print(text(f"Setup of {run.label}", "bold"))
     for line in lines:
         indent = len(line) - len(line.lstrip())
-        console.print(Padding(text(line.lstrip()), (0, 0, 0, indent), expand=False))
+        console.show(Padding(text(line.lstrip()), (0, 0, 0, indent), expand=False))
     console.print()
 
 
-def _each_kind_once(findings: list[Finding]) -> Iterator[RenderableType]:
+def _each_kind_once(log: Log, findings: list[Finding]) -> Iterator[RenderableType]:
     alike: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         alike.setdefault((finding.severity, finding.kind), []).append(finding)
     for first, *others in alike.values():
-        yield from _finding(first, others)
+        yield from _finding(log, first, others)
 
 
-def _print_worst_runs(console: Console, rows: Summary) -> None:
+def _print_worst_runs(console: Screen, log: Log, rows: Summary) -> None:
     listed = max(sum(row["severity"] in (ERROR, WARNING) for row in rows), LISTED_RUNS)
-    print_runs(console, Summary(rows[:listed]))
+    print_runs(console, log, Summary(rows[:listed]))
     if rest := rows[listed:]:
         console.print(f"and {counted(len(rest), 'more run')}, with no error or warning")
     console.print()
 
 
-def _finding(finding: Finding, alike: Sequence[Finding] = ()) -> Iterator[RenderableType]:
-    run = "" if finding.run == "." else f" of run {finding.run}"
+def _finding(log: Log, finding: Finding, alike: Sequence[Finding] = ()) -> Iterator[RenderableType]:
+    is_obvious = list(log.runs) == ["."]
+    run = "" if is_obvious else f" of run {log.label_of(finding.run)}"
     phase = f" ({finding.phase})" if finding.phase else ""
     yield Text.assemble(
         text(f"{finding.severity}: {finding.kind}", f"bold {STYLES[finding.severity]}"),
@@ -109,7 +111,7 @@ def _finding(finding: Finding, alike: Sequence[Finding] = ()) -> Iterator[Render
         details.add_row(Text("Affects", "dim"), text(some(finding.tensors)))
     details.add_row(Text("Try".ljust(len("Affects")), "dim"), text(finding.advice))
     if alike:
-        runs = some(list(dict.fromkeys(one.run for one in alike)))
+        runs = some(list(dict.fromkeys(log.label_of(one.run) for one in alike)))
         details.add_row(Text("Also", "dim"), text(f"{len(alike):,} more of this kind, in {runs}"))
     yield Padding(details, (0, 0, 1, 2), expand=False)
 
@@ -122,7 +124,7 @@ def _run(run: Run, screen: ConsoleOptions, whole: bool) -> Iterator[RenderableTy
         heading += f"; {_who_skips(run)} skipped {skipped_steps:,}"
     if not len(run.trace):
         heading += "; no trace"
-    yield Text.assemble(text(f"Run {run.name}", "bold"), heading)
+    yield Text.assemble(text(f"Run {run.label}", "bold"), heading)
     yield from tensor_tables(run, screen, whole)
     by_reason = names_by_reason(run.skipped_of(OUTPUT) | run.skipped)
     for reason, names in by_reason.items():
@@ -153,4 +155,4 @@ def _verdict(run: Run) -> Text:
         if len(run.trace) or run.from_histograms or (own.too_short and not counts)
         else ""
     )
-    return Text.assemble(text(f"Run {run.name}: ", "bold"), (words or "no findings", style), seen)
+    return Text.assemble(text(f"Run {run.label}: ", "bold"), (words or "no findings", style), seen)

@@ -20,12 +20,12 @@ def print_restarts(console: Console, log: Log, command: str, one_by_one: bool) -
     if one_by_one:
         for run in restarted:
             console.print(
-                text(f"Run {run.name} was restarted. This is attempt {run.attempt.number}.")
+                text(f"Run {run.label} was restarted. This is attempt {run.attempt.number}.")
             )
             for each in run.attempts[-LISTED_ATTEMPTS:]:
                 console.print(f"  {each.attempt}")
     else:
-        console.print(text(f"Restarted: {some([run.name for run in restarted])}"))
+        console.print(text(f"Restarted: {some([run.label for run in restarted])}"))
     if earlier := [run.attempt.number - 1 for run in restarted if run.attempt.number > 1]:
         console.print("Earlier attempts are not judged here. To read one:")
         # A command that was broken into lines could not be pasted.

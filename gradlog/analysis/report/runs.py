@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from collections import Counter
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from gradlog.analysis.reader import Log
+from gradlog.analysis.report.screen import Screen
 from gradlog.analysis.report.text import STYLES, text
 from gradlog.analysis.sizes import LayerSizes
 from gradlog.analysis.sweep import HEADINGS, Summary, cells, size_table
@@ -20,9 +20,10 @@ from gradlog.wording import counted, printable
 WORST = {ERROR: "an error", WARNING: "a warning", NOTE: "only notes", None: "no findings"}
 
 
-def print_runs(console: Console, rows: Summary) -> None:
+def print_runs(console: Screen, log: Log, rows: Summary) -> None:
     """In a pipe or a file, a run keeps to one line, however long its name is."""
-    if not console.is_terminal:
+    rows = Summary({**row, "run": log.label_of(row["run"])} for row in rows)
+    if not console.has_edge:
         console.out(rows)
         return
     table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="dim")
@@ -34,15 +35,17 @@ def print_runs(console: Console, rows: Summary) -> None:
         name, finding, *figures = cells(row)
         style = STYLES.get(row["severity"] or "", "green")
         table.add_row(text(name, "bold"), text(finding, style), *map(text, figures))
-    console.print(table)
+    console.show(table)
 
 
-def print_sizes(console: Console, log: Log, sizes: LayerSizes, as_json: bool) -> None:
+def print_sizes(console: Screen, log: Log, sizes: LayerSizes, as_json: bool) -> None:
     """A layer keeps to one line, however many runs there are."""
     if as_json:
         data = sizes.as_data() | {"problems": log.problems}
         console.out(json.dumps(data, indent=2, allow_nan=False))
         return
+    lacking = {log.label_of(name): why for name, why in sizes.lacking.items()}
+    sizes = sizes._replace(runs=[log.label_of(name) for name in sizes.runs], lacking=lacking)
     console.out(f"RMS of each {sizes.kind} at step {sizes.step}", style="bold")
     console.out(size_table(sizes))
     notes = [f"Run {name}: {why}" for name, why in sizes.lacking.items()]
