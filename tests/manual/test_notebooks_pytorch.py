@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-import gradlog
 from tests.support.events import logged, steps
 from tests.support.notebooks import execute
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -18,18 +18,21 @@ def test_the_quick_start_learns_logs_and_shows_the_dashboard(tmp_path):
     assert final_loss(training) < 0.2
     assert steps(tmp_path / "runs") == [*range(10), *range(10, 100, 10)]
     assert dashboard.html.startswith('<iframe title="gradlog"')
-    first_norm = logged(tmp_path / "runs")[0].scalars["grad_norm/0.weight"]
+    first_norm = logged(tmp_path / "runs")[0].norm("0.weight")
     assert numbers.text.startswith(f"0.weight   norm {first_norm:.3f} at step 0")
     assert not any(cell.stderr for cell in cells)
 
 
 def test_the_faults_are_found_where_the_text_says_and_its_cure_clears_the_error(tmp_path):
+    text = (ROOT / "notebooks/3_vanishing_gradient_and_nan.ipynb").read_text("utf-8")
+    (attempt,) = re.findall(r"`([^`]*attempts[^`]*)`", text.replace('\\"', '"'))
+
     def cure(sources):
         *_, nan, table = sources
-        return nan.replace(".sqrt()", ".add(1e-12).sqrt()"), table
+        return nan.replace(".sqrt()", ".add(1e-12).sqrt()"), table, f"{attempt}.findings[0].kind"
 
     cells = execute("3_vanishing_gradient_and_nan", tmp_path, cure)
-    _, sigmoid, normalised, nan, table, cured, cured_table = cells
+    _, sigmoid, normalised, nan, table, cured, cured_table, abandoned = cells
     assert final_loss(sigmoid) == 0.69
     assert "warning: vanishing at 0.weight, step 0" in sigmoid.text
     assert final_loss(normalised) < 0.4
@@ -40,5 +43,4 @@ def test_the_faults_are_found_where_the_text_says_and_its_cure_clears_the_error(
 
     assert final_loss(cured) < 0.69
     assert "nonfinite" not in cured.text + cured_table.text and not cured.stderr
-    abandoned, _ = gradlog.read(tmp_path / "runs")["nan"].attempts
-    assert abandoned.findings[0].kind == "nonfinite"
+    assert abandoned.text.strip() == "'nonfinite'"

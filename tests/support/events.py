@@ -58,6 +58,11 @@ class Logged:
     def gradient(self, name):
         return self.histograms[f"gradients/{name}"]
 
+    def norm(self, name=None):
+        """Of one gradient, or of them all."""
+        rows = self.rows.values() if name is None else [self.rows[name]]
+        return sum(row["sum_squares"] for row in rows) ** 0.5
+
     def names(self, prefix="gradients"):
         return [tag.partition("/")[2] for tag in self.histograms if tag.startswith(f"{prefix}/")]
 
