@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gradlog.format.record import FAMILIES
+from gradlog.format.tags import DEFAULT_FAMILIES, DETAILS, FAMILIES, OVERVIEW
 from gradlog.notices import listed
 
 Patterns = str | Iterable[str] | Callable[[str], object]
@@ -57,11 +57,14 @@ def whole_number(value: Any, option: str, least: int, most: int = 2**62, also: s
 
 
 def _families(tags: Any) -> frozenset[str]:
-    given = FAMILIES if tags is None else [tags] if isinstance(tags, str) else tags
+    given = DEFAULT_FAMILIES if tags is None else [tags] if isinstance(tags, str) else tags
     families = list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(each, str) and each in FAMILIES for each in families):
-        raise ValueError(f"tags must be None or a list of {', '.join(FAMILIES)}; got {tags!r}")
-    return frozenset(families)
+    if not all(isinstance(each, str) and each in (*FAMILIES, "all") for each in families):
+        raise ValueError(
+            f"tags must be None, 'all' or a list of {', '.join(FAMILIES)}; got {tags!r}"
+        )
+    chosen = frozenset(FAMILIES if "all" in families else families)
+    return chosen | {OVERVIEW} if DETAILS in chosen else chosen
 
 
 def _reasons(skip: Any) -> frozenset[str]:

@@ -116,6 +116,7 @@ class Model(ABC):
     shard_names: frozenset[str] = frozenset()  # tensors of which this rank writes its own part
     replica_link: Link | None = None  # set by `elect` if other ranks may hold the same tensors
     is_explained = False  # a warning has said why it is not logged
+    is_loss_summed = False  # backward has started from a loss for each sample
     checks_layers = False  # the values at each layer are to be reported
 
     def __init__(self, net: Any, options: Options, notices: Notices) -> None:

@@ -18,8 +18,6 @@ T = TypeVar("T")
 
 PLUGIN_NAME = "gradlog"
 RECORD_TAG = "gradlog/record"
-# The stock tags, by what comes before their first slash.
-FAMILIES = ("gradients", "grad_norm", "weights", "update_ratio", "activation_gradients", "gradlog")
 MAGIC = b"GLOG"
 FORMAT_VERSION = 1
 

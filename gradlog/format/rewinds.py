@@ -19,9 +19,15 @@ class Rewinds:
         """`may_have_points` if an earlier logger may have written these tags."""
         self._last_step = math.inf if may_have_points else -math.inf
 
-    def announced(self, wall_time: float, step: int, event: bytes) -> bytes:
-        """The framed event, between those that tell the Python loader if its step goes back."""
-        goes_back, self._last_step = step < self._last_step, step
+    def announced(self, wall_time: float, step: int, event: bytes, has_all: bool = True) -> bytes:
+        """The framed event, between those that tell the Python loader if its step goes back.
+
+        The loader drops points only of the event's own tags. Unless it `has_all`, the others have
+        yet to go back.
+        """
+        goes_back = step < self._last_step
+        if has_all or not goes_back:
+            self._last_step = step
         if not goes_back:
             return event
         before = wire.version_event(wall_time, version=1) + wire.summary_event(

@@ -22,11 +22,11 @@ from gradlog.format import wire
 from gradlog.format.framing import frame
 from gradlog.format.rewinds import Rewinds
 from gradlog.format.sketch import Floats, Ints
+from gradlog.format.tags import scope_of
 from gradlog.format.unpack import Unreadable, inflate
 
 TRACE_TAG = "gradlog/trace"
 TRACE_VERSION = 2
-SCALAR_TAGS = ("gradlog/loss", "gradlog/norm_before_clipping", "gradlog/clip")
 
 # The norm of a tensor that had no gradient in an update.
 MISSING = -1.0
@@ -42,6 +42,8 @@ ONE_RANK = 8
 # The option `skip` left the update out, for one of these reasons.
 AS_NONFINITE, AS_SPIKE = 16, 32
 LEFT_OUT = AS_NONFINITE | AS_SPIKE
+# Backward starts from a loss for each sample, as is usual in Gluon, so the loss is their sum.
+SUMMED = 64
 
 ROW = np.dtype(
     [(name, "<i8") for name in ("step", "part", "overflows")]
@@ -140,8 +142,9 @@ class _Stream:
 class TraceEncoder:
     """Use one for all the batches that go to a run, from one thread at a time."""
 
-    def __init__(self, may_have_points: bool = False) -> None:
+    def __init__(self, may_have_points: bool = False, draws_clip: bool = False) -> None:
         """`may_have_points` if an earlier logger may have written the stock scalars."""
+        self._draws_clip = draws_clip
         self._stream = functools.lru_cache(_MOST_SOURCES)(_Stream)
         self._last_drawn: dict[str, int] = {}
         self._rewinds = defaultdict[str, Rewinds](lambda: Rewinds(may_have_points))
@@ -151,8 +154,7 @@ class TraceEncoder:
         if not len(batch.steps):
             return b""
         steps, times = batch.steps.tolist(), batch.wall_times.tolist()
-        scope = f"/{batch.model}" if batch.model else ""
-        scope += f"/rank{batch.rank}" if batch.rank is not None else ""
+        scope = scope_of(batch.model, batch.rank)
         packed = _pack(batch, self._stream(Source(batch.model, batch.rank, batch.names)))
         drawn, last = self._scalars(batch, scope) if scalars else {}, len(steps) - 1
         # The last row's scalars share the batch's event, which keeps a batch of one row small.
@@ -174,19 +176,26 @@ class TraceEncoder:
         if steps:
             self._last_drawn[scope] = steps[-1]
         totals = np.where((batch.norms != MISSING).any(axis=1), global_norms(batch.norms), np.nan)
-        numbers = np.column_stack([batch.loss, totals, batch.clip]).tolist()
-        loss_tag, *tags = SCALAR_TAGS
-        if batch.rank is None and (batch.flags & ONE_RANK).any():
-            loss_tag += "_of_one_rank"
+        columns = {_loss_tag(batch): batch.loss, "gradlog/norm_before_clipping": totals}
+        if self._draws_clip:
+            columns["gradlog/clip"] = batch.clip
+        numbers = np.column_stack(list(columns.values())).tolist()
         return {
             row: [
                 wire.scalar_value(tag + scope, number)
-                for tag, number in zip((loss_tag, *tags), numbers[row])
+                for tag, number in zip(columns, numbers[row])
                 if math.isfinite(number)
             ]
             for row in rows
             if any(map(math.isfinite, numbers[row]))
         }
+
+
+def _loss_tag(batch: TraceBatch) -> str:
+    """It says why this loss may differ from the one that the user draws."""
+    summed = "_summed_over_batch" if (batch.flags & SUMMED).any() else ""
+    one_rank = "_of_one_rank" if batch.rank is None and (batch.flags & ONE_RANK).any() else ""
+    return f"gradlog/loss{summed}{one_rank}"
 
 
 def _key(described: bytes) -> bytes:

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gradlog.format.record import FAMILIES
+from gradlog.format.tags import FAMILIES
 from gradlog.options import Options
 
 _WORDS = {"true": True, "false": False, "auto": "auto"}
@@ -67,7 +67,12 @@ FLAGS: dict[str, Flag | None] = {
     "activations": Flag("also log the gradient at layers; repeatable", "[GLOB]", _switch_or_globs),
     "guard": Flag("check each layer for NaN and inf on every step"),
     "trace": Flag("keep a row for every update; default: on"),
-    "tags": Flag(f"the stock tags to write: none, or of {', '.join(FAMILIES)}", "A,B", _items),
+    "tags": Flag(
+        f"what TensorBoard's own tabs show: all, none, or some of {', '.join(FAMILIES)}; "
+        "default: all but the last two",
+        "A,B",
+        _items,
+    ),
     "slices": Flag("log slices; also GLOB=AXIS,PARTS or none; repeatable", "GLOB=AXIS", _slices),
     "on_finding": None,
     "stop_on": Flag("end the script at a finding this severe", "error|warning"),

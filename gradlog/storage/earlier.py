@@ -1,4 +1,4 @@
-"""Whether a run already has steps of a model."""
+"""Whether a run already has steps of a model, or of others."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _TAGS = _START, *_ = starts.START_TAG.encode(), TRACE_TAG.encode(), RECORD_TAG.e
 
 _IMPORTED = time.time()
 _logged_here: set[tuple[str, str | None]] = set()
+_places: dict[str, dict[str | None, int]] = {}
 
 
 def may_have_logged(directory: str, model: str | None) -> bool:
@@ -35,6 +36,12 @@ def may_have_logged(directory: str, model: str | None) -> bool:
     with contextlib.suppress(OSError):
         return any(each.stat().st_mtime < _IMPORTED for each in Path(directory).glob("*tfevents*"))
     return True
+
+
+def place_among_models(directory: str, model: str | None) -> int:
+    """How many of this process's models have asked about that directory before this one did."""
+    places = _places.setdefault(directory, {})
+    return places.setdefault(model, len(places))
 
 
 def if_has_steps(

@@ -10,7 +10,6 @@ import numpy as np
 from gradlog.format import values, wire
 from gradlog.format.record import (
     ACTIVATION,
-    FAMILIES,
     GRADIENT,
     UPDATE,
     WEIGHT,
@@ -19,6 +18,7 @@ from gradlog.format.record import (
     pack,
 )
 from gradlog.format.sketch import Ints
+from gradlog.format.tags import DEFAULT_FAMILIES, DETAILS, OVERVIEW, scope_of
 from gradlog.format.values import Tags
 from gradlog.storage.histogram import histograms
 
@@ -27,7 +27,7 @@ HISTOGRAM_TAGS = {GRADIENT: "gradients", WEIGHT: "weights", ACTIVATION: "activat
 BATCH = 512
 
 
-def encode(record: Record, families: frozenset[str] = frozenset(FAMILIES)) -> bytes:
+def encode(record: Record, families: frozenset[str] = DEFAULT_FAMILIES) -> bytes:
     """The framed event, with the stock tags of these families."""
     with np.errstate(all="ignore"):
         # The record comes first, so that a reader finds it without walking the histograms.
@@ -61,19 +61,27 @@ def _ratio_scalars(record: Record) -> Iterator[bytes]:
         yield values.scalars(tags.where(shown), (norm[updates] / norm[weights])[shown])
 
 
-def _model_scalars(record: Record) -> Iterator[bytes]:
+def _global_norm(record: Record) -> Iterator[bytes]:
     table, rows = record.table, record.layout.rows_of(GRADIENT)
-    scope = f"/{record.model}" if record.model else ""
-    scope += f"/rank{record.rank}" if record.rank is not None else ""
     if table.finite[rows].any():
         norm = math.sqrt(table.sum_squares[rows].sum())
-        yield wire.scalar_value(f"gradlog/global_norm{scope}", norm)
+        yield wire.scalar_value(f"gradlog/global_norm{scope_of(record.model, record.rank)}", norm)
+
+
+def _counts(record: Record) -> Iterator[bytes]:
+    table, rows = record.table, record.layout.rows_of(GRADIENT)
+    scope = scope_of(record.model, record.rank)
     yield wire.scalar_value(f"gradlog/nonfinite{scope}", int(table.nonfinite[rows].sum()))
     if record.overflows:
         yield wire.scalar_value(f"gradlog/overflows{scope}", record.overflows)
 
 
-_SCALARS = {"grad_norm": _norm_scalars, "update_ratio": _ratio_scalars, "gradlog": _model_scalars}
+_SCALARS = {
+    "grad_norm": _norm_scalars,
+    "update_ratio": _ratio_scalars,
+    OVERVIEW: _global_norm,
+    DETAILS: _counts,
+}
 
 
 def _drawn(layout: Layout, families: frozenset[str]) -> list[tuple[Ints, Tags]]:

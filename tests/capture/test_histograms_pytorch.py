@@ -17,7 +17,7 @@ NAN, INF = math.nan, math.inf
 def log_gradient(directory, gradient, **options):
     net = nn.Module()
     net.w = nn.Parameter(torch.zeros(gradient.shape, dtype=gradient.dtype))
-    with GradLogger(directory, **options).attach(net):
+    with GradLogger(directory, tags="all", **options).attach(net):
         net.w.grad = gradient
         torch.optim.SGD(net.parameters(), lr=0.1).step()
     (one,) = logged(directory)

@@ -134,7 +134,7 @@ def test_the_guard_records_the_first_bad_step_and_where_it_began(
 ):
     net = mlp()
     optimizer = sgd(net)
-    with GradLogger(tmp_path, every=every, guard=True).attach(net):
+    with GradLogger(tmp_path, every=every, guard=True, tags="all").attach(net):
         for step in range(8):
             optimizer.zero_grad()
             fault(net) if step == 3 else loss_of(net).backward()

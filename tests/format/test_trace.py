@@ -37,7 +37,7 @@ def test_scalars_have_one_finite_point_for_each_step(points, size):
         model="critic",
         rank=1,
     )
-    encoder = TraceEncoder()
+    encoder = TraceEncoder(draws_clip=True)
     assert points(b"".join(encoder.encode(one, True) for one in split(written, size))) == {
         "gradlog/loss/critic/rank1": [(0, 1), (1, 2)],
         "gradlog/norm_before_clipping/critic/rank1": [(0, 5), (2, 2)],

@@ -104,7 +104,7 @@ def test_distilgpt2_under_the_trainer_agrees_with_its_grad_norm_and_resumes(tmp_
         )
         trainer.train(resume_from_checkpoint=resume)
     own = {e["step"]: e["grad_norm"] for e in trainer.state.log_history if "grad_norm" in e}
-    ours = {one.step: one.scalars["gradlog/global_norm"] for one in logged(tmp_path)}
+    ours = {one.step: one.norm() for one in logged(tmp_path)}
     assert list(own) == [1, 2, 3, 4] and min(own.values()) > 1  # Every step was clipped.
     assert ours == pytest.approx(own, rel=1e-3)
     traces = [run.trace for run in gradlog.read(tmp_path).runs.values()]

@@ -16,8 +16,8 @@ def test_gluon_logs_beside_the_loss_and_explains_what_it_skips(tmp_path):
 
     tags = [value.tag for event in events(tmp_path / "runs") for value in event.summary.value]
     assert (tags.count("loss"), tags.count("gradients/0.weight")) == (50, 14)
-    norms = logged(tmp_path / "runs")[0].scalars
-    assert norms["grad_norm/0.bias"] < 1e-3 * norms["grad_norm/0.weight"]
+    first = logged(tmp_path / "runs")[0]
+    assert first.norm("0.bias") < 1e-3 * first.norm("0.weight")
 
 
 def test_the_probed_checkpoint_looks_at_the_top_left_corner(tmp_path):

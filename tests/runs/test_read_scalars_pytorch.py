@@ -62,7 +62,8 @@ def test_scalars_come_back_as_they_were_written(tmp_path, way):
 def test_gradlogs_own_tags_are_not_the_users(tmp_path):
     net = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    with SummaryWriter(tmp_path) as writer, gradlog.GradLogger(writer, updates=True).attach(net):
+    options = {"updates": True, "tags": "all"}
+    with SummaryWriter(tmp_path) as writer, gradlog.GradLogger(writer, **options).attach(net):
         for step in range(30):
             optimizer.zero_grad()
             net(torch.ones(2)).square().sum().backward()

@@ -33,7 +33,7 @@ def test_a_loop_that_closes_its_writer_each_epoch_loses_nothing(
     seen = listen(monkeypatch, package.FileWriter, "add_event") if is_tracked else []
     directory, net = tmp_path / "run", mlp()
     sw = package.SummaryWriter(str(directory), purge_step=0)
-    with GradLogger(sw, every=1).attach(net):
+    with GradLogger(sw, every=1, tags="all").attach(net):
         for epoch in range(6):
             train(net, 4)
             sw.add_scalar("epoch", epoch, epoch)

@@ -64,7 +64,7 @@ def test_events_share_the_writers_file_and_stock_tensorboard_loads_them(tmp_path
     net = mlp()
     with WRITERS[kind](str(tmp_path)) as sw:
         noise = threading.Thread(target=lambda: [sw.add_scalar("own", i, i) for i in range(500)])
-        with GradLogger(sw, every=1).attach(net):
+        with GradLogger(sw, every=1, tags="all").attach(net):
             noise.start()
             train(net, 50)
         noise.join()

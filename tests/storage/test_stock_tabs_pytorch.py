@@ -25,7 +25,7 @@ DOUBLED_BACK = [*range(9), 4, 5]
 def train(writer, steps, name=None):
     net, now = mlp(), [0]
     optimizer = torch.optim.SGD(net.parameters(), 0.05)
-    with GradLogger(writer, every=1, step=lambda: now[0]).attach(net, name):
+    with GradLogger(writer, every=1, tags="all", step=lambda: now[0]).attach(net, name):
         for now[0] in steps:
             fit(optimizer, lambda: loss_of(net), 1)
             if isinstance(writer, SummaryWriter) and name is None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradlog.format.record import GRADIENT, Entry, Layout, Record, Skip
 from gradlog.format.table import Table
+from gradlog.format.tags import FAMILIES
 from gradlog.format.trace import HAS_LOSS, TraceBatch, TraceEncoder
 from gradlog.storage.sinks import open_sink
 from gradlog.storage.summaries import encode
@@ -50,7 +51,7 @@ def record(step, tensors, wall_time=None, **notes):
 
 
 def event(step, tensors, wall_time=None, **notes):
-    return encode(record(step, tensors, wall_time, **notes))
+    return encode(record(step, tensors, wall_time, **notes), frozenset(FAMILIES))
 
 
 def write(directory, steps, **notes):

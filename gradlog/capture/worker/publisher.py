@@ -18,14 +18,17 @@ from gradlog.format import observations, starts
 from gradlog.format.locations import local_path
 from gradlog.format.record import Layout
 from gradlog.format.table import Table
+from gradlog.format.tags import DETAILS, OVERVIEW
 from gradlog.format.trace import TraceBatch
 from gradlog.storage.directories import newest_files
-from gradlog.storage.earlier import may_have_logged
+from gradlog.storage.earlier import may_have_logged, place_among_models
 from gradlog.storage.outbox import Outbox
 from gradlog.storage.sinks import Sink
 
 # Returns framed events, or None if this rank has nothing to write.
 Job = Callable[[Role], bytes | None]
+# Each has two cards in Scalars, above the user's own.
+MODELS_IN_OVERVIEW = 2
 
 
 class Publisher:
@@ -54,6 +57,14 @@ class Publisher:
             self._early.append(job)
         elif (not self.is_silent or self.model.uses_collectives) and (events := job(role)):
             self._outbox.add(events, self.name)
+
+    def families(self, rank: int | None) -> frozenset[str]:
+        """The stock tags to write. Further models and ranks are details."""
+        families = self.model.options.families
+        if OVERVIEW not in families or DETAILS in families:
+            return families
+        is_shown = not rank and place_among_models(self._directory, self.name) < MODELS_IN_OVERVIEW
+        return families if is_shown else families - {OVERVIEW}
 
     def mark(self, start: starts.Start) -> None:
         start, self._files = start._replace(files=self._files), None
@@ -109,7 +120,8 @@ class Publisher:
         for finding in findings:
             self.findings.add(finding.kind)
             file = self.keep_batch(finding.step) if is_alone else None
-            more = f" {batch_in_words(file)}" if file else ""
+            # The warning may end in a command, which is copied up to the end of its line.
+            more = f"\n{batch_in_words(file)}" if file else ""
             self.model.notices.warn(self._diagnosis.warning(finding) + more)
         if self._further:
             for finding in findings + self._further.new_findings(updates, findings, final):

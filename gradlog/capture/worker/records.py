@@ -18,6 +18,7 @@ from gradlog.diagnosis.origin import first_tensors
 from gradlog.format.record import GRADIENT, WEIGHT, Record
 from gradlog.format.rewinds import Rewinds
 from gradlog.format.sketch import Floats
+from gradlog.format.tags import DETAILS, HISTOGRAMS, OVERVIEW
 from gradlog.format.trace import AS_NONFINITE, SKIPPED
 from gradlog.kernels.future import Future
 from gradlog.storage.summaries import encode
@@ -38,6 +39,12 @@ class _Entry(NamedTuple):
     when: str
     parts: Sequence[Part]  # none unless the step is logged
     alarm: _Alarm | None
+
+    def is_scheduled(self) -> bool:
+        """Whether it would be logged had there been no jump or NaN."""
+        update, step = self.update, self.update.step.result()
+        is_due = step.is_due and not (step.is_tentative and update.is_jump.result())
+        return bool(self.parts) and (is_due or update.is_manual)
 
 
 class _Last(NamedTuple):
@@ -215,19 +222,23 @@ class Records:
                 overflows=last.step.result().overflows,
                 origin=origin,
             )
-            return self._encode(record)
+            return self._encode(record, any(each.is_scheduled() for each in entries))
 
         if publisher.writes_records:
             publisher.write(encoded)
 
-    def _encode(self, record: Record) -> bytes:
+    def _encode(self, record: Record, is_scheduled: bool) -> bytes:
         self._note_emptiness(record)
         self._publisher.show(record)
         self.written += 1
-        event = encode(record, self._options.families)
+        families = self._publisher.families(record.rank)
+        if self._options.trace and record.when != "manual" and DETAILS not in families:
+            families -= {OVERVIEW}  # the trace draws the norm of every step
+        # TensorBoard draws all steps of a histogram on one axis, which one spike would stretch.
+        event = encode(record, families if is_scheduled else families - HISTOGRAMS)
         if record.when == "manual":  # those steps may come in any order
             return event
-        return self._rewinds.announced(record.wall_time, record.step, event)
+        return self._rewinds.announced(record.wall_time, record.step, event, is_scheduled)
 
     def _note_emptiness(self, record: Record) -> None:
         self._gradients_written |= bool(len(record.layout.rows_of(GRADIENT)))

@@ -16,7 +16,8 @@ from gradlog.capture.worker.replicas import ReplicaCheck
 from gradlog.capture.worker.rows import Row, RowMaker, key_of, trace_batch
 from gradlog.capture.worker.shards import ShardMerger
 from gradlog.format.locations import local_path
-from gradlog.format.trace import ONE_RANK, TraceBatch, TraceEncoder
+from gradlog.format.tags import DETAILS, OVERVIEW
+from gradlog.format.trace import ONE_RANK, SUMMED, TraceBatch, TraceEncoder
 
 MOST_ROWS, MOST_CELLS = 256, 1 << 17
 # A killed process must leave every row that is a quarter of a second old. An upload waits anyway.
@@ -30,7 +31,8 @@ JUDGING_SECONDS = 1.0
 class TraceWriter:
     def __init__(self, publisher: Publisher, directory: str) -> None:
         self._publisher, self._model = publisher, publisher.model
-        self._maker, self._encoder = RowMaker(), TraceEncoder(publisher.follows_another)
+        draws_clip = DETAILS in self._model.options.families
+        self._maker, self._encoder = RowMaker(), TraceEncoder(publisher.follows_another, draws_clip)
         self._rows: list[Row] = []  # not written yet
         self._unjudged: list[Row] = []  # written, and not yet given to the live rules
         self._judged_at = time.monotonic()
@@ -112,7 +114,7 @@ class TraceWriter:
         rows = own if self._merger is None else self._merger.merge(own, patience, final)
         batches = list(self._batches(rows, role))
         for batch in batches:
-            events.append(self._encoder.encode(batch, "gradlog" in self._model.options.families))
+            events.append(self._encoder.encode(batch, OVERVIEW in publisher.families(batch.rank)))
         self._unjudged = waiting = self._unjudged + rows
         is_many = bool(waiting) and len(waiting) >= _most_rows(waiting[-1].names)
         if patience or is_many or time.monotonic() - self._judged_at >= JUDGING_SECONDS:
@@ -131,6 +133,7 @@ class TraceWriter:
     def _batches(self, rows: list[Row], role: Role) -> Iterator[TraceBatch]:
         name, shards = self._publisher.name, self._model.shard_names
         rank = role.written_rank(shards)
+        flags = ONE_RANK * (self._model.rank_count() > 1) | SUMMED * self._model.is_loss_summed
         for names, group in itertools.groupby(rows, lambda row: row.names):
             own = list(group)
             if role.replica:  # a lower rank writes the whole tensors
@@ -140,7 +143,7 @@ class TraceWriter:
             if name or shards or role.same_names:
                 names = tuple(role.label(name, each, each in shards) for each in names)
             if names:
-                yield trace_batch(own, name, rank, names, ONE_RANK * (self._model.rank_count() > 1))
+                yield trace_batch(own, name, rank, names, flags)
 
 
 def _most_rows(names: Names) -> int:

@@ -143,6 +143,7 @@ class GluonWatcher(Watcher[GluonModel]):
                 terms = plain(head).astype("float64")
                 if weight is None:
                     losses.append(terms.sum())
+                    self.model.is_loss_summed |= terms.size > 1
                 elif terms.size == max(terms.shape[:1], default=1):
                     losses.append((terms * plain(weight).astype("float64")).sum())
         wait_on_host(losses)

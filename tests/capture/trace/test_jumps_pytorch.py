@@ -53,7 +53,7 @@ def test_a_spike_gets_one_line_that_names_its_step_and_tensor(tmp_path, notices)
 
 def test_the_record_of_a_spike_follows_when(tmp_path, notices):
     for when in ("update", "backward"):
-        train(tmp_path / when, spike, when=when)
+        train(tmp_path / when, spike, when=when, tags="all")
     norms = [
         logged(tmp_path / when)[1].scalars["gradlog/global_norm"] for when in ("update", "backward")
     ]

@@ -37,7 +37,7 @@ def test_a_user_finds_the_sick_layer_and_watches_the_run_grow(
             expect(tab.locator("[aria-selected=true]")).to_have_text("body.0.weight")
             assert "layer=body.0.weight&step=0" in page.url
             shown = float(tab.locator(".figures tr", has_text="Norm").locator("td").inner_text())
-            written = logged(logdir)[0].scalars["grad_norm/body.0.weight"]
+            written = logged(logdir)[0].norm("body.0.weight")
             assert shown == pytest.approx(written, rel=5e-3)
 
             train(5)

@@ -1,4 +1,4 @@
-"""The tab among TensorBoard's own: the runs that it lists, its start, and its restart."""
+"""The tab among TensorBoard's own: the runs that it lists, its start, and what it leaves them."""
 
 import itertools
 import shutil
@@ -12,6 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tests.support import logs
 from tests.support.browser import open_tab, settled, tab_of, tensorboard
 from tests.support.charts import page_of
+from tests.support.one_liner import SPIKE, train_with_one_liner
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -113,3 +114,30 @@ def test_resumed_folders_can_be_read_as_one_run(page, serve, tmp_path):
         expect(tab.locator("aside :focus")).to_have_count(1)
         page.go_back()
         expect(tab.locator(".story h2 .name")).to_have_text(["job/version_0", "job/version_1"])
+
+
+def test_the_one_liner_leaves_the_stock_tabs_usable(page, serve, tmp_path, notices):
+    train_with_one_liner(tmp_path / "run")
+    page.set_viewport_size({"width": 1280, "height": 720})
+    with serve(tmp_path) as url:
+        points = f"{url}data/plugin/scalars/scalars?run=run&tag=loss"
+        eventually(lambda: (answer := page.request.get(points)).ok and len(answer.json()) == 300)
+        page.goto(f"{url}#scalars")
+        cards = page.locator("tf-scalar-card")
+        expect(cards).to_have_count(3)
+        own = cards.filter(has=page.get_by_text("tag: loss", exact=True))
+        expect(own.locator("vz-line-chart2")).to_be_in_viewport(ratio=0.5)
+
+        page.get_by_role("tab", name="distributions").click()
+        ticks = page.locator("tf-distribution-loader .y-axis .tick-label")
+        expect(ticks.first).to_be_attached()
+        assert max(abs(float(each)) for each in ticks.all_text_contents()) < 2
+
+        # Time Series mixes in the histograms, whose group comes first whatever the scalars are.
+        page.get_by_role("tab", name="time series").click()
+        page.get_by_role("checkbox", name="Scalars", exact=True).click()
+        expect(page.locator(".group-title")).to_have_text(["Pinned", "gradlog", "loss"])
+        expect(page.locator(".group-title", has_text="loss")).to_be_in_viewport()
+
+        tab = settled(open_tab(page, url, f"&run=run&layer=6.weight&step={SPIKE}"))
+        expect(tab.locator(".findings")).to_contain_text(str(SPIKE))

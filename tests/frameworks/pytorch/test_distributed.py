@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.events import assert_histogram
+from tests.support.events import assert_histogram, events
 from tests.support.models import assert_gradients
 from tests.support.parallel_runs import RUNS
 from tests.support.ranks import Outcome, launch
@@ -33,6 +33,11 @@ def outcome(tmp_path_factory):
     return lambda name: Outcome(launched(SIZES[name]), name, SIZES[name])
 
 
+def norm_cards(run):
+    tags = {value.tag for event in events(run.directory) for value in event.summary.value}
+    return {tag for tag in tags if tag.startswith("gradlog/") and "norm" in tag}
+
+
 @pytest.mark.parametrize("name", SIZES)
 def test_weights_and_random_state_stay_bit_identical(outcome, name):
     outcome(name).assert_harmless()
@@ -44,7 +49,7 @@ def test_one_set_of_records_holds_the_whole_true_gradients(outcome, name):
     assert [one.step for one in run.records] == [0, 1, 2]
     for one in run.records:
         assert_gradients(one, run.truth(one.step))
-        assert "gradlog/global_norm" in one.scalars
+    assert norm_cards(run) == {"gradlog/norm_before_clipping"}
     assert not any(run.notices)
 
 
@@ -135,7 +140,7 @@ def test_shards_are_labelled_with_one_warning_that_names_the_option(outcome, nam
     for rank in ranks:
         (one,) = [one for one in run.records if (one.step, one.notes["rank"]) == (0, rank)]
         assert all(tag.endswith(f"/shard_rank{rank}") for tag in one.histograms)
-        assert "gradlog/global_norm" not in one.scalars
+        assert norm_cards(run) == {"gradlog/norm_before_clipping/rank0"}
         own = run.truth(0)["0.weight"][4 * rank : 4 * rank + 4]
         assert_histogram(one.gradient(f"0.weight/shard_rank{rank}"), own, rtol=1e-3)
         (notice,) = run.notices[rank]

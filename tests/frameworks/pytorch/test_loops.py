@@ -262,7 +262,7 @@ def test_when_backward_logs_the_unscaled_sum_before_clipping(tmp_path, clipped, 
 
 @pytest.mark.parametrize("name", ["fused_overflows", "unfused_overflows"])
 def test_handled_overflows_are_counted(tmp_path, name):
-    run(name, GradLogger(tmp_path).attach)
+    run(name, GradLogger(tmp_path, tags="all").attach)
     assert [one.scalars["gradlog/overflows"] for one in logged(tmp_path)] == [2, 2, 3, 3, 3]
 
 
@@ -306,7 +306,7 @@ def test_a_gan_logs_one_clean_record_per_update_of_each(tmp_path, options):
     nets = {"G": generator, "D": critic}
     optimizers = {name: sgd(net) for name, net in nets.items()}
     truths = {"G": [], "D": []}
-    with GradLogger(tmp_path, **options).attach(generator, "G").attach(critic, "D"):
+    with GradLogger(tmp_path, tags="all", **options).attach(generator, "G").attach(critic, "D"):
         for name in "GDDGDD":
             before, fake = weights_of(nets[name]), generator(torch.randn(6, 4))
             optimizers[name].zero_grad()
