@@ -32,7 +32,7 @@ def test_runs_with_nothing_in_common_are_never_the_same(tmp_path, capsys):
     for other, why in [
         (late, "share no step: early has steps 0 to 2 and late has steps 10 to 12"),
         (gan, "share no model"),
-        (str(tmp_path / "empty"), "has no gradlog records"),
+        (str(tmp_path / "empty"), "has no event files"),
         (str(tmp_path), "holds 3 runs; choose one of 'early', 'gan', 'late'"),
     ]:
         with pytest.raises(ValueError, match=why):

@@ -227,7 +227,7 @@ def test_a_log_of_nothing_but_skips_is_judged(judge):
 def test_what_float16_would_lose_of_a_float32_run_is_said_only_if_asked(judge, tmp_path, capsys):
     assert judge(lambda s: model(s, [1e-7] * 4)) == []
     main(["report", str(tmp_path)])
-    assert "float16" not in capsys.readouterr().out
+    assert "float16" not in capsys.readouterr().out.replace(tmp_path.name, "")
     main(["report", str(tmp_path), "--float16"])
     assert f"Run {tmp_path.name}: float16 would flush 24%" in capsys.readouterr().out
     main(["report", str(tmp_path), "--float16", "--json"])

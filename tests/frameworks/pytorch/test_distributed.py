@@ -49,7 +49,9 @@ def test_one_set_of_records_holds_the_whole_true_gradients(outcome, name):
     assert [one.step for one in run.records] == [0, 1, 2]
     for one in run.records:
         assert_gradients(one, run.truth(one.step))
-    assert norm_cards(run) == {"gradlog/norm_before_clipping"}
+    # The trace has no norm of a Partial gradient, so that run asks for its records' norm.
+    card = "global_norm" if name == "partial" else "norm_before_clipping"
+    assert norm_cards(run) == {f"gradlog/{card}"}
     assert not any(run.notices)
 
 
