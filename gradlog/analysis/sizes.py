@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from gradlog.format.record import OUTPUT, UPDATE
 from gradlog.format.sketch import Ints
 from gradlog.notices import listed
 from gradlog.runs.grid import merged_order
+from gradlog.runs.order import by_name
 from gradlog.runs.run import RunData
 
 SIZES = OUTPUT, UPDATE
@@ -94,7 +94,7 @@ def sizes(
     runs: Iterable[RunData], kind: str, globs: Sequence[str], step: int | None = None
 ) -> LayerSizes:
     """At `step`, or else at the last that the runs share. They go in the order of their names."""
-    ordered = sorted(runs, key=lambda run: _by_numbers(run.name))
+    ordered = sorted(runs, key=lambda run: by_name(run.label))
     chosen = {run.name: _Chosen(run, kind, globs) for run in ordered}
     step = _last_shared(chosen.values()) if step is None else step
     found = {name: {} if step is None else own.at(step) for name, own in chosen.items()}
@@ -123,9 +123,3 @@ def _joined(lacking: dict[str, str]) -> str:
     if len(runs) == 1:
         return next(iter(runs))
     return ". ".join(f"In {listed(names)}: {why}" for why, names in runs.items())
-
-
-def _by_numbers(name: str) -> list[Any]:
-    """So that width=256 comes before width=1024, and lr=3e-05 before lr=0.001."""
-    parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", name)
-    return [float(part) if at % 2 else part for at, part in enumerate(parts)]

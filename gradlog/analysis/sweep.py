@@ -49,7 +49,7 @@ def cells(row: Outcome) -> tuple[str, ...]:
     """The texts under `HEADINGS`."""
     finding = f"{row['severity']}: {row['finding']} at {row['finding_step']}"
     return (
-        printable(row["run"]),
+        printable(row["label"]),
         finding if row["findings"] else TOO_SHORT if row["too_short"] else "none",
         UNKNOWN if row["last_step"] is None else str(row["last_step"]),
         *map(_figure, (row["loss"], row["lr"], row["norm"])),

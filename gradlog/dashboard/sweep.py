@@ -13,6 +13,7 @@ import numpy as np
 from gradlog.dashboard.story import Line, global_norm
 from gradlog.dashboard.views import RunViews, View
 from gradlog.diagnosis.outcome import Outcome, outcome_of, worst_first
+from gradlog.runs.order import by_name
 
 SPARK_POINTS = 80
 
@@ -23,14 +24,18 @@ _rows: WeakKeyDictionary[RunViews, tuple[Outcome, View]] = WeakKeyDictionary()
 def sweep(runs: Iterable[RunViews]) -> View:
     """A row for each run, the worst first."""
     rows = sorted(map(_row, runs), key=lambda pair: worst_first(pair[0]))
-    return {"rows": [view for _, view in rows]}
+    labels = sorted((row["label"] for row, _ in rows), key=by_name)
+    places = {label: place for place, label in enumerate(labels)}
+    return {"rows": [view | {"place_by_name": places[row["label"]]} for row, view in rows]}
 
 
 def _row(views: RunViews) -> tuple[Outcome, View]:
     if views not in _rows:
         row, notes = outcome_of(views.run), views.notes()
         view: View = {key: _spelled(value) for key, value in row.items()}
-        view["link"] = notes["findings"][0]["link"] if row["findings"] else None
+        link = notes["findings"][0]["link"] if row["findings"] else {}
+        # A row that blames no layer opens none.
+        view["link"] = {key: link[key] for key in link if key != "layer" or row["layer"]}
         view["scope"] = notes["scope"]
         sparks = ((name, _spark(global_norm(model))) for name, model in views.models.items())
         view["sparks"] = [{"model": name, **spark} for name, spark in sparks if len(spark["steps"])]

@@ -58,6 +58,7 @@ from gradlog.format.observations import (
     UNUSED_OPTIMIZER,
     UPDATED_TWICE,
 )
+from gradlog.runs.order import by_name
 from gradlog.runs.run import RunData
 
 # Findings of one severity and step are reported in this order.
@@ -120,7 +121,9 @@ def _with_batch(finding: Finding, model: str | None, run: RunData) -> Finding:
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda one: (SEVERITIES.index(one.severity), one.run, one.step))
+    return sorted(
+        findings, key=lambda one: (SEVERITIES.index(one.severity), by_name(one.run), one.step)
+    )
 
 
 def _of_model(history: History, scanner: LogScanner) -> list[Finding]:

@@ -9,10 +9,11 @@ from typing import TypedDict
 import numpy as np
 
 from gradlog.diagnosis.diagnosed import DiagnosedRun
-from gradlog.diagnosis.finding import SEVERITIES
+from gradlog.diagnosis.finding import ERROR, WARNING
 from gradlog.diagnosis.history import histories
 from gradlog.diagnosis.scope import scope
 from gradlog.format.sketch import Floats
+from gradlog.runs.order import NameKey, by_name
 from gradlog.runs.run import RunData, joint_norm
 from gradlog.runs.trace import Trace
 
@@ -21,9 +22,10 @@ class Outcome(TypedDict):
     """A figure is None if the log does not hold it, and NaN or inf only if the run's was."""
 
     run: str
+    label: str  # the name to show, which for the run "." is that of its directory
     severity: str | None
     finding: str | None
-    layer: str | None
+    layer: str | None  # None also if the finding blames no layer
     finding_step: int | None
     findings: int
     attempt: int
@@ -40,12 +42,14 @@ def outcome_of(run: DiagnosedRun) -> Outcome:
     worst = findings[0] if findings else None
     # Each model of a run counts its own steps, so the last row of the trace may lack some of them.
     traces = [run.trace.of_model(model) for model in run.trace.models]
+    models = (history.model for history in histories(run))
     last_norms = list(_last_norms(run))
     return Outcome(
         run=run.name,
+        label=run.label,
         severity=worst.severity if worst else None,
         finding=worst.kind if worst else None,
-        layer=worst.name if worst else None,
+        layer=worst.name if worst and not worst.is_of_whole_model(models) else None,
         finding_step=worst.step if worst else None,
         findings=len(findings),
         attempt=run.attempt.number,
@@ -58,11 +62,14 @@ def outcome_of(run: DiagnosedRun) -> Outcome:
     )
 
 
-def worst_first(row: Outcome) -> tuple[int, float, str]:
-    """By the worst finding, then by the last loss, in which NaN is highest and unknown lowest."""
+def worst_first(row: Outcome) -> tuple[bool, bool, float, NameKey]:
+    """Errors, then warnings, then by the last loss, in which NaN is highest and unknown lowest.
+
+    A note does not count, since healthy runs have them too.
+    """
     loss = -math.inf if row["loss"] is None else row["loss"]
-    severity = [*SEVERITIES, None].index(row["severity"])
-    return severity, -math.inf if math.isnan(loss) else -loss, row["run"]
+    by_loss = -math.inf if math.isnan(loss) else -loss
+    return row["severity"] != ERROR, row["severity"] != WARNING, by_loss, by_name(row["label"])
 
 
 def _last_norms(run: RunData) -> Iterator[float]:

@@ -21,6 +21,9 @@ from gradlog.runs.segments import RunSegment, segments
 
 _NEVER = np.iinfo(np.int32).max
 
+# With fewer steps than this, a logger that is called by hand only looks at a finished run.
+FEWEST_STEPS_BY_HAND = 3
+
 Span = tuple[int, int]
 
 
@@ -101,12 +104,13 @@ class Attempts:
 
     def _add(self, new: RunSegment, standing: list[_Standing]) -> None:
         """`standing` has the earlier segments of the same model, in the order of their reach."""
-        step = new.start.step
+        rerun = _rerun_by_hand(new, standing)
+        step = min([new.start.step, *(each.segment.start.step for each in rerun)])
         first = bisect.bisect_left(standing, step, key=_reach)
         # However late a rank begins, it does not restart another rank of its own job.
         others = (each for each in standing[first:] if not each.segment.is_peer_of(new))
         rivals = [each for each in others if _are_rivals(each.segment, new)]
-        if repeated := {each for each in rivals if each.is_written_again_by(new)}:
+        if repeated := rerun | {each for each in rivals if each.is_written_again_by(new)}:
             lost = repeated | {each for each in rivals if each.follows_restart_by(new)}
             # The models and ranks of a job restart one after another, and make one attempt.
             if any(each.attempt == len(self._restarts) for each in lost):
@@ -181,6 +185,24 @@ class Attempts:
         return found
 
 
+def _rerun_by_hand(new: RunSegment, standing: list[_Standing]) -> set[_Standing]:
+    """What a loop that calls `log` replaces, by going over a finished run from its beginning."""
+    if len(steps := new.rising_steps) < FEWEST_STEPS_BY_HAND:
+        return set()
+    rivals = {
+        each
+        for each in standing
+        if each.segment.last_time <= new.start.wall_time
+        and not each.segment.is_peer_of(new)
+        and _are_rivals(each.segment, new)
+    }
+    if not any(np.isin(steps[1:], each.segment.steps).any() for each in rivals):
+        return set()
+    # A loop that logs every tenth step may leave out the first ten.
+    beginning = min(each.segment.start.step for each in rivals)
+    return rivals if steps[0] - beginning <= steps[1] - steps[0] else set()
+
+
 def _reach(standing: _Standing) -> int:
     return standing.reach
 
@@ -192,7 +214,7 @@ def _span(steps: Ints) -> Span | None:
 def _are_rivals(old: RunSegment, new: RunSegment) -> bool:
     """Whether two segments of a model are accounts of the same thing, and not parts of a whole."""
     if new.is_from_histograms and not old.is_from_histograms:
-        return False
+        return old.last_time <= new.start.wall_time
     rank = old.start.rank or 0
     # A rank that has not learnt of the lower ones gives no rank, and may have given one before.
     is_same_rank = old.start.own_rank == new.start.own_rank > 0

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradlog.format.plain import Buckets, Histogram
@@ -29,19 +31,21 @@ class PlainHistograms:
     def __init__(self, naming: Naming) -> None:
         self._naming = naming
         self._names: dict[bytes, str | None] = {}  # by tag; None if no glob takes it
+        self._tags: defaultdict[EventFile, dict[bytes, None]] = defaultdict(dict)
         self._layouts: dict[tuple[str, ...], UnpackedLayout] = {}
         self._open: dict[str, Buckets] = {}
         self._opening: _Opening | None = None
         self._records: list[tuple[Unpacked, EventFile]] = []
 
-    @property
-    def tags(self) -> list[str]:
-        """Those of all the histograms seen, taken or not."""
-        return [tag.decode(errors="replace") for tag in self._names]
+    def tags_in(self, files: Iterable[EventFile]) -> list[str]:
+        """Those of their histograms, taken or not."""
+        tags = dict.fromkeys(tag for file in files for tag in self._tags.get(file, ()))
+        return [tag.decode(errors="replace") for tag in tags]
 
     def add(
         self, file: EventFile, tag: bytes, step: int, wall_time: float, histogram: Histogram
     ) -> None:
+        self._tags[file][tag] = None
         if tag not in self._names:
             text = tag.decode(errors="replace")
             name = self._naming(text)

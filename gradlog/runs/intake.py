@@ -31,18 +31,42 @@ _TAGS = _RECORD, _TRACE, _FACTS, _START, _OBSERVATION = (
 
 
 class Intake(Generic[RunType]):
-    """Plain histograms count only before gradlog's first step, so that no gradient counts twice."""
+    """Plain histograms count only before gradlog's first step, so that no gradient counts twice.
+
+    They also count in the file of a later launch, which has gone back to `add_histogram`.
+    """
 
     def __init__(self, run: RunType, naming: Naming) -> None:
         self.run = run
         self.histograms = PlainHistograms(naming)
         self._summaries = Summaries()
-        self._first_own_step, self._last_plain_step = math.inf, -math.inf
+        self._first_own_step = math.inf
+        self._own_files: set[EventFile] = set()
+        self._last_own_time = -math.inf
+        # For each file: the time of its earliest plain event, and the last step taken from it.
+        self._openings: dict[EventFile, float] = {}
+        self._last_plain_steps: dict[EventFile, int] = {}
 
     @property
     def counts_twice(self) -> bool:
         """Whether gradlog's own events have come for steps that were taken from histograms."""
-        return self._last_plain_step >= self._first_own_step
+        return not all(self._counts(*each) for each in self._last_plain_steps.items())
+
+    @property
+    def unread_tags(self) -> list[str]:
+        """Those of the histograms of a run, or of a later launch, of which nothing is read."""
+        later = list(filter(self._is_later, self._openings))
+        is_read = any(file in self._last_plain_steps for file in later)
+        return (
+            [] if is_read else self.histograms.tags_in(later if self.run.span else self._openings)
+        )
+
+    def _counts(self, file: EventFile, step: int) -> bool:
+        return step < self._first_own_step or self._is_later(file)
+
+    def _is_later(self, file: EventFile) -> bool:
+        """Whether the file was begun after all that gradlog wrote."""
+        return file not in self._own_files and self._openings[file] > self._last_own_time
 
     def take(self, file: EventFile, event: bytes, until: float) -> None:
         """`event` is the last that `file` gave. It is passed over from the wall time `until` on."""
@@ -58,8 +82,8 @@ class Intake(Generic[RunType]):
     def settle(self) -> None:
         """Called when every file has been read to its end."""
         for record, file in self.histograms.new_records():
-            if record.notes.step < self._first_own_step:
-                self._last_plain_step = max(self._last_plain_step, record.notes.step)
+            if self._counts(file, step := record.notes.step):
+                self._last_plain_steps[file] = max(self._last_plain_steps.get(file, step), step)
                 self.run.add(record, file)
 
     def _take_own(self, packed: PackedRecord, file: EventFile, event: bytes) -> None:
@@ -78,6 +102,8 @@ class Intake(Generic[RunType]):
                 raise Unreadable(observations.describe_loss(observed))
             self.run.add(observed, file)
         self._first_own_step = min(self._first_own_step, packed.step)
+        self._last_own_time = max(self._last_own_time, packed.wall_time)
+        self._own_files.add(file)
 
     def _take_plain(self, file: EventFile, event: bytes, until: float) -> None:
         try:
@@ -86,6 +112,7 @@ class Intake(Generic[RunType]):
             return
         if wall_time >= until:
             return
+        self._openings[file] = min(self._openings.get(file, wall_time), wall_time)
         if not values and file.start_of(event) == HEADER_BYTES:
             self.run.scalars.openings.append(wall_time)
         for tag, value in values:

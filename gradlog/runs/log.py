@@ -16,6 +16,7 @@ from gradlog.runs.follower import Follower, Progress
 from gradlog.runs.globs import Globs, Naming, suggested
 from gradlog.runs.intake import RunType
 from gradlog.runs.launches import Launch, launches_of, owners
+from gradlog.runs.order import by_name
 from gradlog.storage.remote import RemoteDirectory
 from gradlog.storage.roots import Found, Locations, LogdirSpec, list_roots, roots_of
 from gradlog.wording import counted
@@ -23,6 +24,7 @@ from gradlog.wording import counted
 if TYPE_CHECKING:
     import pandas
 
+MOST_NAMED = 20
 # The run that a root is itself: the root's name, and what tells a second writer from the first.
 _TOP = re.compile(r"(?:(.*)/)?\.((?: \(\w+ \d+\))*)", re.DOTALL)
 
@@ -69,15 +71,15 @@ class LogData(Generic[RunType]):
 
     @property
     def histogram_globs(self) -> list[str]:
-        """What `histograms` could be, for the runs that are left out as they have nothing else."""
-        unused = (each for each in self._folders.intakes.values() if not each.run.span)
-        return suggested(dict.fromkeys(tag for each in unused for tag in each.histograms.tags))
+        """What `histograms` could be, for the runs and reruns that have nothing else."""
+        intakes = self._folders.intakes.values()
+        return suggested(dict.fromkeys(tag for each in intakes for tag in each.unread_tags))
 
     @property
     def chains(self) -> dict[str, list[str]]:
         """The runs that `join` makes, each with the names that its launches have without it."""
-        chains = sorted(self._chains.runs.items())
-        return {name: [each.name for each in chain] for name, chain in chains}
+        chains = self._chains.runs
+        return {name: [each.name for each in chains[name]] for name in sorted(chains, key=by_name)}
 
     @property
     def resumed(self) -> list[str]:
@@ -95,8 +97,10 @@ class LogData(Generic[RunType]):
         """What could not be read, and why."""
         problems = [problem for root in self._roots for problem in root.directory.problems]
         problems += self._empty_roots() if self._expects_runs else []
+        problems += self._unread_histograms() if self.runs else []
         problems += [
-            f"run {name}: no batch names the tensors of {counted(rows, 'row')} of the trace"
+            f"run {self.label_of(name)}: no batch names the tensors of "
+            f"{counted(rows, 'row')} of the trace"
             for name, intake in self._folders.intakes.items()
             if (rows := intake.run.unnamed_rows)
         ]
@@ -107,6 +111,22 @@ class LogData(Generic[RunType]):
             if problem
         ]
         return problems
+
+    def _unread_histograms(self) -> Iterator[str]:
+        """Names the runs that a table of the others would otherwise lack without a word."""
+        intakes, left_out = self._folders.intakes, defaultdict(list)
+        for name in sorted(intakes, key=by_name):
+            if globs := suggested(intakes[name].unread_tags):
+                key = bool(intakes[name].run.span), " and ".join(map(repr, globs))
+                left_out[key].append(self.label_of(name))
+        for (is_rerun, patterns), labels in left_out.items():
+            what = "the rerun in" if is_rerun else "run"
+            what = what if len(labels) == 1 else what.replace("run", "runs")
+            shown = " What is shown was logged before." if is_rerun else ""
+            yield (
+                f"{what} {listed(labels, MOST_NAMED)}: only plain histograms, which can be read as "
+                f"gradients with {patterns}.{shown}"
+            )
 
     def _empty_roots(self) -> Iterator[str]:
         filled = self._folders.runs
@@ -128,7 +148,8 @@ class LogData(Generic[RunType]):
         regrouped, replaced = self._regroup(wanted)
         self._regrouped.follow(regrouped, progress if regrouped else None)
         runs = {name: run for name, run in folders.items() if name not in replaced}
-        self.runs = dict(sorted((runs | self._regrouped.runs).items()))
+        runs |= self._regrouped.runs
+        self.runs = {name: runs[name] for name in sorted(runs, key=by_name)}
         self._link()
         for run in self.runs.values():
             run.label = self.label_of(run.name)

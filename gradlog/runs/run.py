@@ -282,6 +282,14 @@ class RunData:
         """The tensors whose gradient was logged at least once, in model order."""
         return self.names_of(GRADIENT)
 
+    @property
+    def unreached(self) -> list[str]:
+        """The trainable tensors that no logged step's backward pass reached, in model order."""
+        grid = self.grid()
+        missed = grid.skipped_as("no_gradient", "stale").any(axis=0)
+        had_one = (grid.logged | grid.skipped_as("not_updated")).any(axis=0)
+        return [grid.names[column] for column in np.flatnonzero(missed & ~had_one)]
+
     def stored_kind(self, kind: str) -> str:
         """A sample stands in for weights and updates that were not read whole."""
         is_sampled = kind in _SAMPLES and not len(self.grid(kind).ever_logged)

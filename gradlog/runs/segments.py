@@ -107,6 +107,13 @@ class RunSegment:
         return self.start.is_manual and not len(self.trained_steps)
 
     @cached_property
+    def rising_steps(self) -> list[int]:
+        """The steps of its calls of `log` if those never go back, as in a loop. Else none."""
+        records = self._records_among(self.numbers) if self.is_manual else []
+        steps = [record.notes.step for record in records if record.notes.when == "manual"]
+        return sorted(set(steps)) if steps == sorted(steps) else []
+
+    @cached_property
     def is_from_histograms(self) -> bool:
         first = self._records_among(self.numbers[:1])
         return any(record.notes.when == FROM_HISTOGRAMS for record in first)

@@ -1,6 +1,7 @@
 // One run's row in the table. Its elements last, so a live update keeps the focus and a click.
 
-import { html } from "./dom.js";
+import { breakable } from "./breakable.js";
+import { fill, html } from "./dom.js";
 import { kindLabel, number, percent, whole } from "./format.js";
 import { runLabel } from "./labels.js";
 import { createSparkline } from "./sparkline.js";
@@ -10,15 +11,12 @@ const figure = (value) =>
 
 /** The keys are those of a row from sweep.py. */
 export const FIGURES = {
-  last_step: { label: "Last step", format: whole },
-  loss: { label: "Loss", format: figure, about: "At the last update" },
-  lr: { label: "Rate", format: figure, about: "The highest learning rate of the last update" },
-  norm: { label: "Norm", format: figure, about: "The last global norm, before clipping if traced" },
-  clip_rate: { label: "Clipped", format: percent, about: "The share of updates that were clipped" },
+  last_step: { label: "Last step", format: whole, about: "in the log" },
+  loss: { label: "Loss", format: figure, about: "last update" },
+  lr: { label: "Learning rate", format: figure, about: "last, top group" },
+  norm: { label: "Gradient norm", format: figure, about: "last, all tensors" },
+  clip_rate: { label: "Clipped", format: percent, about: "share of updates" },
 };
-
-/** A long name wraps between its parts. */
-const breakable = (name) => name.split(/(?<=[/,])/).map((part) => [part, html("wbr")]);
 
 const described = ({ step, model, norm, bad }) =>
   `Norm ${bad ? "NaN or inf" : number(norm)} at step ${whole(step)}${model ? ` of ${model}` : ""}`;
@@ -34,7 +32,7 @@ export function createRow(run, { open, address, pick }) {
   const name = html("a", {}, breakable(runLabel(run)));
   const [kind, place, more, attempt] = ["b", "span", "small", "small"].map((tag) => html(tag));
   const finding = html("a", {}, kind, " ", place, " ", more);
-  const none = html("span", { class: "dim" }, "None");
+  const none = html("span", { class: "dim" });
   const sparkline = createSparkline();
   const onpointermove = ({ clientX }) => (spark.title = described(sparkline.peakNear(clientX)));
   const spark = html("a", { onpointermove }, sparkline.element);
@@ -70,7 +68,7 @@ export function createRow(run, { open, address, pick }) {
     if (!findings) return;
     Object.assign(finding, { href: address(alone(link)), className: severity });
     kind.textContent = `${severity}: ${kindLabel(worst)}`;
-    place.textContent = `${layer ? `in ${layer} ` : ""}at step\u00a0${whole(step)}`;
+    fill(place, layer && ["in ", breakable(layer), " "], `at step\u00a0${whole(step)}`);
     more.textContent = findings > 1 ? `and ${findings - 1} more` : "";
   }
 
@@ -101,6 +99,7 @@ export function createRow(run, { open, address, pick }) {
       drawn = row;
       name.href = address(alone());
       attempt.textContent = row.attempt > 1 ? `attempt ${row.attempt}` : "";
+      none.textContent = row.too_short ? "Too short to judge" : "None";
       none.title = `Looked at ${row.scope}`;
       drawFinding(row);
       drawSpark(row);

@@ -7,8 +7,10 @@ import { joinChoice } from "./reading.js";
 import { filterNames } from "./rows.js";
 import { createRow, FIGURES } from "./sweep-row.js";
 
-const { compare: naturally } = new Intl.Collator("en", { numeric: true });
-const byName = (a, b) => naturally(runLabel(a.run), runLabel(b.run));
+const LEGEND =
+  "A norm is from before clipping, if the run has a trace of every update. Without one, the loss, " +
+  "the learning rate and the clipping are unknown. Each line has its own steps and log scale, and " +
+  "a red bar marks NaN or inf.";
 
 /** Each figure sorts from its highest, which is NaN, and an unknown one is last either way. */
 function byFigure(key, sign) {
@@ -19,7 +21,7 @@ function byFigure(key, sign) {
 /** `sort` is a column's key, after a "-" for the reverse order. The rows come worst first. */
 function sorted(rows, sort) {
   const [sign, key] = sort.startsWith("-") ? [-1, sort.slice(1)] : [1, sort];
-  if (key === "run") return rows.toSorted((a, b) => sign * byName(a, b));
+  if (key === "run") return rows.toSorted((a, b) => sign * (a.place_by_name - b.place_by_name));
   if (Object.hasOwn(FIGURES, key)) return rows.toSorted(byFigure(key, sign));
   return sign < 0 ? rows.toReversed() : rows;
 }
@@ -41,21 +43,27 @@ export function createSweep({ change, open, address, rejoin }) {
   let current;
   let sort;
 
-  const heading = (key, label, attributes) => {
+  const heading = (key, label, about, attributes) => {
     const onclick = () => change({ sort: sort === key ? `-${key}` : key });
     return html(
       "th",
       { scope: "col", "data-key": key, ...attributes },
       html("button", { onclick }, label),
+      html("small", {}, about),
     );
   };
   const headings = [
     html("td", { class: "pick" }),
-    heading("run", "Run"),
-    heading("finding", "Worst finding"),
-    html("th", { scope: "col", class: "spark" }, "Norm by step"),
+    heading("run", "Run", "click to open"),
+    heading("finding", "Worst finding", "errors, warnings, then highest loss"),
+    html(
+      "th",
+      { scope: "col", class: "spark" },
+      "Gradient norm by step",
+      html("small", {}, "click a spike to open it"),
+    ),
     ...Object.entries(FIGURES).map(([key, { label, about }]) =>
-      heading(key, label, { class: "figure", title: about }),
+      heading(key, label, about, { class: "figure" }),
     ),
   ];
   const body = html("tbody", { onkeydown, onfocusin });
@@ -74,6 +82,15 @@ export function createSweep({ change, open, address, rejoin }) {
   const drawOffer = whenChanged((chains, join) =>
     fill(offer, chains && (chains.length > 0 || Boolean(join)) && joinChoice(chains, join, rejoin)),
   );
+  const drawProblems = whenChanged((texts, globs = [], chosen = []) => {
+    const onclick = () => change({ histograms: [...new Set([...chosen, ...globs])] });
+    fill(
+      problems,
+      texts.map((text) => html("p", {}, `Not read: ${text}`)),
+      globs.length > 0 && html("button", { onclick }, "Read the histograms as gradients"),
+    );
+  });
+  const legend = html("p", { class: "dim about" }, LEGEND);
   const table = html("table", {}, html("thead", {}, html("tr", {}, headings)), body);
 
   /** Picking a third run drops the first. */
@@ -141,14 +158,15 @@ export function createSweep({ change, open, address, rejoin }) {
       "section",
       { class: "sweep", "aria-label": "All runs" },
       html("header", {}, title, counts, filter, compare),
+      legend,
       offer,
-      html("div", { class: "scroller", tabindex: -1 }, table, nothing, problems),
+      html("div", { class: "scroller", tabindex: -1 }, problems, table, nothing),
     ),
 
     /** Goes to the run that was last opened, or else to the first. */
     focus: () => (current?.controls[1] ?? filter).focus(),
 
-    draw({ rows }, view, { problems: unread, chains }, canReread) {
+    draw({ rows }, view, { problems: unread, histogram_globs: globs, chains }, canReread) {
       sort = view.sort ?? "finding";
       const names = rows.map(({ run }) => run);
       const matching = new Set(filterNames(names.map(runLabel), view.runs));
@@ -162,10 +180,7 @@ export function createSweep({ change, open, address, rejoin }) {
       [title.textContent, counts.textContent] = [total, worst.join(", ")];
       nothing.hidden = kept.length > 0;
       if (document.activeElement !== filter) filter.value = view.runs ?? "";
-      fill(
-        problems,
-        unread.map((text) => html("p", {}, `Not read: ${text}`)),
-      );
+      drawProblems(unread, canReread ? globs : [], view.histograms);
     },
   };
 }
