@@ -24,6 +24,8 @@ ABOVE_RECORD = 3
 FALLING_BACK = 0.8
 # A leap is a rise of the loss by this factor within two groups.
 LEAP = 10
+# Its height is looked for in this many groups, from the one before the rise.
+LEAP_GROUPS = 3
 # A loss is back at that of the untrained model between these shares of it.
 UNTRAINED = 0.85, 1.5
 # With no past to go by, the norm must rise this many times, or the trace's one weight this many.
@@ -49,9 +51,11 @@ def has_lost_all(levels: Floats, groups: int, start: float) -> bool:
     if not len(earlier):
         return False
     later, (lowest, highest) = since[len(since) // 2 :], UNTRAINED
-    peak = since[:3, NORM].max() / batch_factor(since[2, SIZE], earlier[-1, SIZE])
+    peak = since[:LEAP_GROUPS, NORM].max() / batch_factor(
+        since[LEAP_GROUPS - 1, SIZE], earlier[-1, SIZE]
+    )
     return bool(
-        since[:3, LOSS].max() >= LEAP * earlier[-1, LOSS] > 0
+        since[:LEAP_GROUPS, LOSS].max() >= LEAP * earlier[-1, LOSS] > 0
         and peak >= ABOVE_RECORD * earlier[:, NORM].max()
         and ((later[:, LOSS] >= lowest * start) & (later[:, LOSS] <= highest * start)).all()
         and not _is_falling_back(later)

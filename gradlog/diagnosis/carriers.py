@@ -1,13 +1,13 @@
-"""Which tensors carry a rise of the gradient norm, and which one to name it for."""
+"""Which tensors carry a rise of the gradient norm, and where it began."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gradlog.format.names import layer_numbers
+from gradlog.format.names import layer_numbers, layer_of
 from gradlog.format.sketch import Floats
 from gradlog.wording import percent
 
@@ -16,14 +16,18 @@ from gradlog.wording import percent
 RISEN = 3
 # A rise has spread through some layers if more than this share of them rose.
 SPREAD = 0.5
-# A rise that has spread toward the input is named for its last layer, if that carries this share.
+# A rise that has spread toward the input began in its last layer, if that carries this share.
 SOURCE_SHARE = 0.1
 # At most this many tensors are listed with their shares, and none below `SMALLEST_SHARE`.
 MOST_LISTED, SMALLEST_SHARE = 3, 0.02
 
 
+_SHARE = "share/"
+
+
 class Carriers(NamedTuple):
-    name: str
+    name: str  # the one that carries most
+    source: str  # where it began; the first of them if it is everywhere
     tensors: tuple[str, ...]  # all that rose, in model order
     shares: dict[str, float]  # of the rise in the squared norm, largest first
     everywhere: bool
@@ -33,11 +37,21 @@ class Carriers(NamedTuple):
         parts = ", ".join(f"{name} ({percent(share)})" for name, share in self.shares.items())
         if self.everywhere:
             return f"Gradients rose from the first layer to the last, most in {parts}."
-        return f"The gradient's rise is in {parts}."
+        if layer_of(self.source) == layer_of(self.name):
+            return f"The gradient's rise is in {parts}."
+        return (
+            f"The gradient's rise is in {parts}. It probably began at {self.source}, since no "
+            "later layer has it."
+        )
 
     @property
     def evidence(self) -> dict[str, float]:
-        return {f"share/{name}": share for name, share in self.shares.items()}
+        return {_SHARE + name: share for name, share in self.shares.items()}
+
+
+def shares_in(evidence: Mapping[str, float]) -> dict[str, float]:
+    """The inverse of `Carriers.evidence`."""
+    return {key.removeprefix(_SHARE): evidence[key] for key in evidence if key.startswith(_SHARE)}
 
 
 def carriers(names: Sequence[str], norms: Floats, usual: Floats) -> Carriers:
@@ -59,16 +73,17 @@ def carriers(names: Sequence[str], norms: Floats, usual: Floats) -> Carriers:
     everywhere = bool(spread and reached[-1] == present[-1])
     in_last = np.where(risen & (layers == reached[-1]), shares, 0.0)
     if everywhere:
-        named = int(risen.argmax())
+        source = int(risen.argmax())
     elif spread and in_last.sum() >= SOURCE_SHARE:
         # Backward hands a rise on toward the input, so it began in the last layer that has it.
-        named = int(in_last.argmax())
+        source = int(in_last.argmax())
     else:
-        named = leader
+        source = leader
     largest = np.argsort(-shares, kind="stable")[:MOST_LISTED].tolist()
     listed = [at for at in largest if at == leader or shares[at] >= SMALLEST_SHARE]
     return Carriers(
-        names[named],
+        names[leader],
+        names[source],
         tuple(names[at] for at in np.flatnonzero(risen).tolist()),
         {names[at]: float(shares[at]) for at in listed},
         everywhere and len(present) > 1,

@@ -22,6 +22,7 @@ from gradlog.diagnosis.past import batch_factor
 from gradlog.format.sketch import Floats
 from gradlog.format.trace import global_norms
 
+# A level is the median of this many updates.
 GROUP = 5
 # These count groups: how many are kept, and for how many a series must stay up.
 KEPT, STAYS = 256, 3
@@ -33,9 +34,11 @@ SLOWEST, SLOWEST_SHARE = 24, 0.25
 ABOVE_NOISE = 6
 # A loss that had fallen to `LEARNED` of its start must double, and lose `LOST` of its progress.
 LEARNED, LOST = 0.8, 1 / 3
+# The factor by which such a loss must rise.
 LOSS_RISE = 2
 # Any other loss must rise this many times, unless the rate has risen `RATE_RISE` times.
 UNLEARNED_LOSS_RISE = 5
+# A rate that has risen this many times may have pushed the loss up.
 RATE_RISE = 2
 # A loss that leaps from its first value must stay this many times higher, within this spread.
 FIRST_LOSS_RISE, FIRST_LOSS_SPREAD = 3, 10
@@ -334,6 +337,7 @@ class DivergenceScan:
             advice=advice,
             evidence=evidence | shares,
             tensors=tensors,
+            repeats=spike.repeats if spike else (),
         )
         return Episode(finding, rise.last_step, ongoing, gradients_rose=NORM in rise.onsets)
 

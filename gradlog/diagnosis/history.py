@@ -10,7 +10,7 @@ from typing import Any, SupportsInt, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlog.diagnosis.finding import Finding
+from gradlog.diagnosis.finding import UNNAMED, Finding
 from gradlog.diagnosis.scans import Scans
 from gradlog.diagnosis.sizes import Moments, Shape, Sizes
 from gradlog.format.names import SHARD, is_bias, layer_numbers
@@ -285,7 +285,7 @@ class History:
         phase: str | None = None,
     ) -> Finding:
         """It is named for the first tensor unless `name` is given."""
-        name = next(iter(tensors), self.model or "model") if name is None else name
+        name = next(iter(tensors), self.model or UNNAMED) if name is None else name
         numbers = {key: np.asarray(number).item() for key, number in evidence.items()}
         details = int(step), message, advice, numbers, tensors, phase
         return Finding(kind, severity, self.run_name, name, *details)

@@ -23,7 +23,9 @@ LONGEST_CYCLE, STUCK_UPDATES, STUCK_TURNS = 256, 20, 3
 # There must have been this many times as many different batches before, and it must last this many
 # times as long as any earlier one, unlike the epochs of a data set or of a rollout.
 OUT_OF = 4
-NEW_STAGE = 10  # times the last update's rate
+# A rate this many times the last update's begins a new stage.
+NEW_STAGE = 10
+# This many batches far above the usual range are remembered, to explain their spikes.
 MOST_OUTLIERS = 64
 
 

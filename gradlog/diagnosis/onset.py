@@ -11,9 +11,12 @@ STEP, LOSS, NORM, RATE, SIZE, WEIGHT = COLUMNS = range(6)
 
 # The loss or the norm is up at this many standard deviations, and this share, above its baseline.
 DEVIATIONS = 3
+# That share, by series.
 SHARES = {LOSS: 0.1, NORM: 0.5}
 # The rate has moved if it has risen this many times.
 RATE_MOVED = 1.5
+# A series has moved if it is up in more than this share of the recent rows.
+MOSTLY_UP = 0.5
 
 _WORDS = {RATE: "learning rate", NORM: "gradient", LOSS: "loss"}
 
@@ -53,7 +56,7 @@ def _onset(rows: Floats, series: int, baseline: slice, recent: int) -> int | Non
     usual = min(np.median(earlier), np.median(earlier[len(earlier) // 2 :]))
     margin = max(DEVIATIONS * np.median(abs(np.diff(earlier))), SHARES[series] * abs(usual))
     up = values > usual + margin
-    if up[-recent:].mean() <= 0.5:
+    if up[-recent:].mean() <= MOSTLY_UP:
         return None
     # From this row to the end, the rows that are up outnumber the others by the most.
     first = len(steps) - 1 - int(np.where(up, 1, -1)[::-1].cumsum().argmax())

@@ -51,6 +51,8 @@ def _of_model(setups: Sequence[Setup], trace: Trace) -> Iterator[str]:
 
 def _share(setup: Setup) -> str:
     total = setup.trainable + setup.frozen
+    if total == 1:
+        return f"its one value {'is frozen' if setup.frozen else 'trains'}"
     if not (setup.trainable and setup.frozen):
         return f"{'none of' if setup.frozen else 'all'} {_amount(total)} values train"
     share = 100 * setup.trainable / total
@@ -134,7 +136,7 @@ def _change(old: Setup, new: Setup) -> str:
     if new.is_launch:
         return "a new launch" + (" with no optimizer state" if is_fresh else "")
     if new.trainable != old.trainable:
-        return f"{_amount(new.trainable)} values train"
+        return "1 value trains" if new.trainable == 1 else f"{_amount(new.trainable)} values train"
     if new.modes != old.modes:
         evals = [list(each.modes.values()).count(EVAL) for each in (old, new)]
         return "eval mode" if evals[1] > evals[0] else "train mode"

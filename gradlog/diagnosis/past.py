@@ -11,23 +11,27 @@ import numpy as np
 from gradlog.diagnosis.carriers import RISEN
 from gradlog.format.sketch import Floats, Ints
 
+# The usual norm is the median of this many latest updates.
 WINDOW = 64
 # The starting level is the median of this many first updates.
 START = 5
-# A spike is this many times the window's median, and `ABOVE_HIGH` times its 90th percentile.
+# A spike is this many times the window's median.
 SPIKE = 8
+# It is also this many times the window's 90th percentile.
 ABOVE_HIGH = 4
 # In a noisy run, it is at least the window's spread to this power above the median.
 LEAST_SPREADS = 1.5
 # It is also this many times every earlier ordinary norm, unlike a converged model's hard batch.
 ABOVE_RECORD = 4
-# Or else it is the spread to this higher power above the median, and `OF_START` of the start.
+# Or else it is the spread to this higher power above the median.
 SPREADS = 3
+# In that case it must reach this share of the starting level.
 OF_START = 0.1
 # Until the window is full, a spike must be up to this many times higher still.
 EARLY = 2
-# Growth is a norm this many times the lowest median so far, and `ABOVE_START` times the start.
+# Growth is a norm this many times the lowest median so far.
 GROWTH = 300
+# It is also this many times the starting level.
 ABOVE_START = 100
 # This many norms before it must be above the usual ones too, unlike those before a hard batch.
 CLIMB = 2
@@ -38,9 +42,9 @@ JUMP = 0.75
 REGULAR = 0.25
 # One tensor is judged alone once it has had this many non-zero gradients in the recent updates.
 TENSOR_USES = 10
-# It jumps at this many times its recent peak, if it then has `TENSOR_SHARE` of the usual global
-# norm, which rounding noise does not.
+# It jumps at this many times its recent peak.
 TENSOR_JUMP = 10
+# It must then have this share of the usual global norm, which rounding noise does not.
 TENSOR_SHARE = 1e-3
 # Under a mean loss, the noise of a batch with 1/n of the usual rows is n to the power of 0.5 times
 # the usual, and one hard row in it weighs n times more. This power lies between the two.

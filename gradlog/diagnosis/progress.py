@@ -15,6 +15,8 @@ from gradlog.format.trace import TraceBatch
 MOST_FIRST, MOST_LAST = 5, 50
 # A change is none if it is this small, or within the noise and no larger than the second share.
 LEVEL, NOISY_LEVEL = 0.02, 0.1
+# It is within the noise up to this many standard errors.
+NOISE_ERRORS = 2
 # A live run is judged on this many of its first updates.
 KEPT_LIVE = 128
 
@@ -32,7 +34,7 @@ class Progress(NamedTuple):
 
     @property
     def is_level(self) -> bool:
-        is_noise = abs(self.first - self.last) <= 2 * self.error
+        is_noise = abs(self.first - self.last) <= NOISE_ERRORS * self.error
         return abs(self.fall) <= (NOISY_LEVEL if is_noise else LEVEL)
 
     def __str__(self) -> str:

@@ -7,6 +7,11 @@ import numpy as np
 from gradlog.diagnosis.history import Mask
 from gradlog.format.sketch import Floats, Ints
 
+# A streak lasts if its last step is at least this far from its first.
+LASTING_STEPS = 2
+# The size of a gradient at the start, or at the end, is the median over this many logged steps.
+END_RECORDS = 3
+
 
 def median(values: Floats) -> Floats:
     """Each column's median, NaN where it has no value. Of two middle values, the greater."""
@@ -40,4 +45,4 @@ def start_of_streak(holds: Mask, place: int) -> int:
 def lasts(streak: Mask, steps: Ints) -> Mask:
     """Whether each column's streak has three logged steps, or two that are not neighbours."""
     first, last = streak.argmax(axis=0), len(steps) - 1 - streak[::-1].argmax(axis=0)
-    return np.asarray(streak.any(axis=0) & (steps[last] - steps[first] >= 2))
+    return np.asarray(streak.any(axis=0) & (steps[last] - steps[first] >= LASTING_STEPS))

@@ -29,9 +29,11 @@ from gradlog.format.sketch import Floats, Ints
 
 # A tensor's update is worth naming at this share of its size.
 LARGE_UPDATE = 0.5
+# A live run keeps the sizes of this many latest records.
 KEPT_LIVE = 64
 # An output with fewer values in a row may be a head, which is as large as its targets.
 WIDE = 16
+# An output with this many axes is a batch of images.
 IMAGE_AXES = 4
 
 Names = tuple[str, ...]

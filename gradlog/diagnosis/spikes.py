@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gradlog.diagnosis import past
 from gradlog.diagnosis.carriers import RISEN, Carriers, carriers
 from gradlog.diagnosis.episode import EXPLODING, Episode
-from gradlog.diagnosis.finding import NOTE, WARNING, Finding
+from gradlog.diagnosis.finding import NOTE, WARNING, Finding, Repeat
 from gradlog.diagnosis.past import WINDOW, NormPast, SizePast, TensorPast
 from gradlog.format.sketch import Floats, Ints
 from gradlog.format.trace import global_norms
@@ -25,19 +25,25 @@ Mask = NDArray[np.bool_]
 LONE_SPIKE = 30
 # It must then have this share of the usual global norm.
 LONE_SHARE = 0.05
+# At most this share of the tensors may spike with it.
+LONE_TENSORS = 0.5
 # A spike must be this many times higher still if clipping held it back, or once the loss has been
 # negative. Policy gradients and likelihoods have such losses, and heavy tails. It must also stand
 # this many times as far out as any earlier update that was no spike.
 MARGIN = 2
 # A harder task lifts the loss by `LOSS_LEAP` at once, and then no further, for `NEW_TASK` updates.
-# The norm stays under the first of these times its usual level, or the second times its start.
 LOSS_LEAP, NEW_TASK = 3, 10
+# The norm stays under the first of these times its usual level, or the second times its start.
 NEW_TASK_OVER_USUAL, NEW_TASK_OVER_START = 30, 10
-# Spikes that are named for different tensors get at most this many findings.
+# Spikes that began in different tensors get at most this many findings.
 MOST_FINDINGS = 3
+# A finding counts all its later spikes, and lists this many of the latest.
+MOST_REPEATS = 500
 # Spikes are part of the training if they come from the start, in one update of this many, and
 # `FEWEST_ROUTINE` times or more. A penalty that is added every few steps makes such spikes.
 ROUTINE_EVERY, FEWEST_ROUTINE = 40, 4
+# They come from the start if the first is within this many of their gaps.
+FIRST_GAPS = 2
 
 SPIKE_ADVICE = (
     "Look at that step's batch for outliers or bad labels, and clip the gradient norm. If it "
@@ -73,9 +79,13 @@ class Rise:
     new_task: tuple[float, float] | None = None
     fell: bool = False
     again: int = 0
+    repeats: deque[Repeat] = field(default_factory=lambda: deque(maxlen=MOST_REPEATS))
     highest_later: tuple[float, int] = (0.0, 0)
     latest_row: int = 0
     echoes: int = 0  # how often the norm has since come up to a third of the peak
+
+    def as_repeat(self) -> Repeat:
+        return Repeat(self.peak_step, self.carriers.name, self.peak)
 
 
 class _Updates(NamedTuple):
@@ -238,7 +248,7 @@ class SpikeScan:
     def _lone_spike(self, at: int, lone: Floats) -> Rise | None:
         norm = self._norm
         height, rest = global_norms(np.stack([lone, self._norms[at] - lone])).tolist()
-        is_few = (lone > 0).sum() <= (self._norms[at] > 0).sum() / 2
+        is_few = (lone > 0).sum() <= LONE_TENSORS * (self._norms[at] > 0).sum()
         matters = height >= LONE_SHARE * max(norm.usual, past.OF_START * norm.start)
         if not (is_few and matters and rest < RISEN * norm.usual):
             return None
@@ -268,17 +278,18 @@ class SpikeScan:
             rise.was_clipped = bool(self._clipped[at])
 
     def _earlier_like(self, rise: Rise) -> Rise | None:
-        """The rise to which this one is added: a long one just before, or one of the same name."""
+        """The rise that this one joins: a long one just before, or one of the same source."""
         for earlier in self._rises:
             if rise.row - earlier.latest_row <= WINDOW and earlier.row < earlier.last_row:
                 return earlier
-        same = [earlier for earlier in self._rises if earlier.carriers.name == rise.carriers.name]
+        same = [each for each in self._rises if each.carriers.source == rise.carriers.source]
         return same[0] if same else self._rises[-1] if len(self._rises) == MOST_FINDINGS else None
 
     def _keep(self, rise: Rise) -> None:
         self._latest.append(rise)
         if earlier := self._earlier_like(rise):
             earlier.again += 1
+            earlier.repeats.append(rise.as_repeat())
             earlier.highest_later = max(earlier.highest_later, (rise.peak, rise.peak_step))
         else:
             self._rises.append(rise)
@@ -309,21 +320,26 @@ class SpikeScan:
         message += f" {carried.sentence}"
         advice = SPIKE_ADVICE if once or rise.fell else GROWTH_ADVICE
         gap = self._rows / (rise.echoes + 1)
-        routine = rise.echoes >= FEWEST_ROUTINE and gap <= ROUTINE_EVERY and rise.row <= 2 * gap
-        routine = routine and once and rise.highest_later[0] <= past.SPIKE * rise.peak
+        routine = rise.echoes >= FEWEST_ROUTINE and gap <= ROUTINE_EVERY and once
+        routine = routine and rise.row <= FIRST_GAPS * gap
+        routine = routine and rise.highest_later[0] <= past.SPIKE * rise.peak
+        is_back = self._open is not None and self._earlier_like(self._open) is rise
+        again, highest, repeats = rise.again, rise.highest_later, tuple(rise.repeats)
+        # A run may end in a spike, which is then never over.
+        if is_back and (last := self._open) and last is not rise and not last.new_task:
+            again, repeats = again + 1, (*repeats, last.as_repeat())
+            highest = max(highest, (last.peak, last.peak_step))
         if routine:
             message += f" It does so from the start, about every {counted(round(gap), 'update')}."
             advice = _ROUTINE_ADVICE
-        elif rise.again:
-            peak, step = rise.highest_later
-            later = counted(rise.again, "later rise")
-            message += f" Of {later}, the highest was {peak:.3g} at step {step}."
+        elif again:
+            message += f" {repeats_in_words(again, *highest)}"
         evidence = {
             "usual_norm": rise.level,
             "peak_norm": rise.peak,
             "peak_step": rise.peak_step,
             "ratio": ratio,
-            "later_spikes": rise.again,
+            "later_spikes": again,
             **carried.evidence,
         }
         finding = Finding(
@@ -336,11 +352,15 @@ class SpikeScan:
             advice=_ONCE_CLIPPED.get(advice, advice) if rise.was_clipped else advice,
             evidence=evidence,
             tensors=carried.tensors,
+            repeats=() if routine else repeats,
         )
-        ongoing = rise is self._open or (
-            self._open is not None and self._earlier_like(self._open) is rise
-        )
-        return Episode(finding, rise.last_step, ongoing)
+        return Episode(finding, rise.last_step, rise is self._open or is_back)
+
+
+def repeats_in_words(count: int, peak: float, step: int) -> str:
+    if count == 1:
+        return f"It rose again at step {step}, to {peak:.3g}."
+    return f"Of {count:,} later rises, the highest was {peak:.3g} at step {step}."
 
 
 def rise_in_words(level: float, peak: float, peak_step: int | None) -> str:

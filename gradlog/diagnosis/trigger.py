@@ -18,8 +18,9 @@ from gradlog.diagnosis.past import (
 )
 from gradlog.format.sketch import Floats
 
-# The loss jumps by this many times its recent spread, once it has `LOSS_START` values.
+# The loss jumps by this many times its recent spread.
 LOSS_SPREADS = 5
+# It is judged once it has this many values.
 LOSS_START = 10
 # The jump is also these shares of its usual size and of its starting size.
 OF_USUAL_LOSS, OF_STARTING_LOSS = 0.25, 0.25

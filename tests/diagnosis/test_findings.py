@@ -129,7 +129,7 @@ def test_shards_are_judged_as_whole_tensors(judge):
         return {f"{name}/shard_rank{rank}": values for name, values in tensors.items()}
 
     judge(lambda s: shard(s, 0), rank=0)
-    assert judge(lambda s: shard(s, 1), rank=1) == [("exploding", "warning", "0.weight", 7)]
+    assert judge(lambda s: shard(s, 1), rank=1) == [("exploding", "warning", "2.weight", 7)]
 
 
 def test_a_spike_in_one_layer_is_named_for_it(judge):
@@ -156,7 +156,7 @@ def test_a_jump_out_of_a_calm_stretch_is_a_spike_even_below_the_first_steps(judg
     def tensors(step):
         return scaled(model(step), 0.5 if step == 18 else max(0.3**step, 5e-3))
 
-    assert judge(tensors) == [("exploding", "warning", "0.weight", 18)]
+    assert judge(tensors) == [("exploding", "warning", "1.weight", 18)]
 
 
 def test_unfreezing_a_large_layer_is_no_spike(judge):

@@ -78,16 +78,24 @@ def test_a_spike_is_named_for_its_tensors_with_their_shares(judge):
 
 @pytest.mark.parametrize("traced", [True, False])
 @pytest.mark.parametrize(
-    ("columns", "name"),
-    [(slice(8, 10), "4.weight"), (slice(0, 10), "4.weight"), (slice(0, 12), "0.weight")],
+    ("columns", "name", "began"),
+    [
+        (slice(8, 10), "4.weight", ""),
+        (slice(0, 10), "0.weight", "4.weight"),
+        (slice(0, 12), "5.weight", ""),
+    ],
     ids=["one layer", "and those before it", "all layers"],
 )
-def test_a_spike_is_named_for_where_it_began(tmp_path, traced, columns, name):
+def test_a_spike_is_named_for_its_main_carrier_and_says_where_it_began(
+    tmp_path, traced, columns, name, began
+):
     run = MadeUp(40)
     run.norms[30, columns] *= 300
     write(tmp_path, {step: record(run, step) for step in range(40)})
     write_trace(tmp_path, *[run.batch()] * traced)
-    assert brief(read(tmp_path)["."].findings) == [("exploding", "warning", name, 30)]
+    (finding,) = read(tmp_path)["."].findings
+    assert brief([finding]) == [("exploding", "warning", name, 30)]
+    assert finding.message.partition("began at ")[2].partition(",")[0] == began
 
 
 @pytest.mark.parametrize("factor", [1.0, 0.01])
@@ -103,7 +111,7 @@ def test_a_spike_is_judged_against_the_recent_past(judge):
     run = MadeUp(1000)
     run.norms *= run.ramp(0, 300, 1 / 50)[:, None]
     run.norms[800] *= 15
-    assert brief(judge(run)) == [("exploding", "warning", "0.weight", 800)]
+    assert brief(judge(run)) == [("exploding", "warning", "5.weight", 800)]
 
 
 def test_a_spike_of_several_steps_is_dated_from_its_first(judge):

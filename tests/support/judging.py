@@ -5,6 +5,7 @@ import warnings
 import torch
 
 from gradlog import GradlogWarning, read
+from gradlog.diagnosis.carriers import shares_in
 from gradlog.diagnosis.findings import find
 from tests.support.trainings import Trainer
 
@@ -29,4 +30,10 @@ def is_found(fault, findings):
         [finding.kind for finding in raised] == [fault.kind]
         and fault.layer in ("", raised[0].name.partition(".")[0])
         and fault.first <= raised[0].step <= fault.last
+        and is_named_for_main_carrier(raised[0])
     )
+
+
+def is_named_for_main_carrier(finding):
+    shares = shares_in(finding.evidence)
+    return finding.name == max(shares, key=shares.get, default=finding.name)

@@ -330,7 +330,7 @@ def loss_weight_that_decays(train):
     train(mlp(), lambda net, step: classify(net, step) * 0.4**step)
 
 
-@fault("exploding", "0", 1, 10, also=("nonfinite", "dead"))
+@fault("exploding", "", 1, 10, also=("nonfinite", "dead"))
 def learning_rate_too_high(train):
     net = mlp()
     train(net, regress, sgd(net, 15))
@@ -345,13 +345,13 @@ def linear_model_that_diverges_slowly(train):
     train(net, lambda net, step: mse_loss(net(images), torch.eye(10)[labels]), sgd(net, rate))
 
 
-@fault("exploding", "0", 20)
+@fault("exploding", "", 20)
 def loss_spike(train):
     net = mlp()
     train(net, lambda net, step: classify(net, step) * (100 if step == 20 else 1), adam(net))
 
 
-@fault("exploding", "1", 20)
+@fault("exploding", "", 20)
 def batch_with_outliers(train):
     def loss(net, step):
         images, labels = digits()

@@ -22,6 +22,7 @@ from gradlog.format.sketch import Ints
 from gradlog.runs.run import RunData
 from gradlog.wording import counted
 
+# Two figures differ if they are further apart than this share of their size.
 RTOL = 1e-3
 # Another setting or a lost state shows in the weights within this many updates.
 _SHOWS_WITHIN = 10

@@ -12,6 +12,7 @@ from gradlog.diagnosis.difference import circumstances
 from gradlog.diagnosis.difference.gaps import BATCH, GRADIENT, LOSS, LR, OUTPUT, WEIGHTS
 from gradlog.diagnosis.difference.onset import Event
 from gradlog.diagnosis.difference.pair import Pair
+from gradlog.wording import counted
 
 _NOUNS = {LR: "learning rate"}
 
@@ -72,7 +73,8 @@ def _explanations(pair: Pair, event: Event, over: Event) -> Iterator[str]:
         row = np.searchsorted(pair.traced_places, event.place)
         a, b = (sizes[row] for sizes in pair.traced("batch_size"))
         if a != b:
-            yield f"It has {a:,.0f} rows in {pair.a.label} and {b:,.0f} in {pair.b.label}."
+            rows = counted(int(a), "row")
+            yield f"It has {rows} in {pair.a.label} and {b:,.0f} in {pair.b.label}."
     if not event.gaps.is_proof:
         yield "Only that tensor's weights were compared at this step."
     if event.order != over.order and (event.met_at < over.met_at or event.size <= over.limit):

@@ -16,6 +16,7 @@ from gradlog.runs.run import joint_norm
 # What cancels to almost nothing is mostly rounding, as the gradient of a bias before a
 # normalisation is. So a figure counts as at least this share of the whole, or of its early size.
 _SMALL = 0.01
+# The level at the start is taken over this many updates.
 _EARLY_UPDATES = 10
 # The trace rounds norms, so two that are almost equal may be stored this far apart.
 _STORED = 2.0**-12

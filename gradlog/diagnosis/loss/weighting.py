@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from gradlog.format.loss_graph import REDUCTIONS, VIEWS, Graph, Operation
 
+# Micro-batches count the same if their weights are within this share of each other.
+ALIKE = 0.01
+
 _SCALINGS = "mul", "div", "div_by_count"
 
 
@@ -49,4 +52,4 @@ def are_weighted_alike(graphs: Sequence[Graph]) -> bool:
     """Whether each of several passes counts the same, however many labels it has."""
     terms = list(map(only_term, graphs))
     weights = [each.weight for each in terms if each and each.labels]
-    return len(weights) > 1 and all(math.isclose(w, weights[0], rel_tol=0.01) for w in weights)
+    return len(weights) > 1 and all(math.isclose(w, weights[0], rel_tol=ALIKE) for w in weights)

@@ -6,6 +6,7 @@ import numpy as np
 
 from gradlog.diagnosis.finding import NOTE, WARNING, Finding
 from gradlog.diagnosis.history import History
+from gradlog.diagnosis.phrases import told_apart
 from gradlog.format.observations import SCALED_CLIPPING, Observed
 from gradlog.runs.trace import CLIPPED_BELOW
 from gradlog.wording import percent
@@ -16,6 +17,8 @@ ALWAYS, FEWEST_UPDATES = 0.95, 20
 CRUSHED = 0.1
 # No usual limit leaves a norm this small.
 TINY_NORM = 1e-3
+# Clipping is judged once its factor is known for this many updates.
+FEWEST_KNOWN = 3
 
 _LIMIT_ADVICE = "Raise the limit to about the usual norm before clipping."
 _UNSCALE_ADVICE = "Call scaler.unscale_(optimizer) before clipping."
@@ -32,12 +35,12 @@ def clipping(history: History) -> list[Finding]:
         step, message = scaled[0].values["since"], _still_scaled(scaled[0])
         return [history.finding("clipping", WARNING, step, (), message, _UNSCALE_ADVICE, {})]
     known = np.isfinite(trace.clip) & ~trace.skipped & (trace.global_norm > 0)
-    if known.sum() < 3:
+    if known.sum() < FEWEST_KNOWN:
         return []
     factors, norms = trace.clip[known], trace.global_norm[known]
     clipped = factors < CLIPPED_BELOW
     factor, after = np.median(factors), np.median(factors * norms)
-    size = f"from a norm of {np.median(norms):.2g} to {after:.2g}"
+    size = "from a norm of {} to {}".format(*told_apart(np.median(norms), after))
     if factor <= CRUSHED and scaled:
         severity, advice = WARNING, _UNSCALE_ADVICE
         message = f"{_still_scaled(scaled[0])} The typical update goes {size}."
@@ -59,7 +62,8 @@ def clipping(history: History) -> list[Finding]:
 
 
 def _still_scaled(seen: Observed) -> str:
+    scale = seen.values["loss_scale"]
     return (
-        f"The gradients are clipped while they are still {seen.values['loss_scale']:,.0f} times "
-        "too large, so unscaling leaves next to nothing of them."
+        f"The gradients are clipped while they are still {scale:,.8g} times too "
+        "large, so unscaling leaves next to nothing of them."
     )

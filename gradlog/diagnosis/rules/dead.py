@@ -7,6 +7,7 @@ import numpy as np
 from gradlog.diagnosis.dating import began, norms_of
 from gradlog.diagnosis.finding import NOTE, WARNING, Finding
 from gradlog.diagnosis.history import History, Mask, finite, once
+from gradlog.diagnosis.phrases import the_last
 from gradlog.diagnosis.rules.calm import calm
 from gradlog.diagnosis.rules.nonfinite import growth_into_overflow
 from gradlog.diagnosis.rules.starved import explained_by_routing
@@ -15,15 +16,21 @@ from gradlog.diagnosis.rules.vanishing import FLOAT32_FLOOR, along_depth
 from gradlog.diagnosis.series import final_streak, highest, lasts, median
 from gradlog.format.record import WEIGHT
 from gradlog.runs.run import joint_norm
-from gradlog.wording import counted
+from gradlog.wording import counted, percent
 
 # Final zeros count only if they are less likely than this, given how often the tensor was zero.
 BY_CHANCE = 1e-3
-# These are shares of a layer's units, read from the zeros in its bias's gradient.
+# A layer is dead at this share of its units, read from the zeros in its bias's gradient.
 MOSTLY_OFF = 0.85
+# A loss of units that came slowly is a warning only at this share.
 NEARLY_ALL_OFF = 0.95
 # A loss of units is sudden if this share goes in one step and never comes back.
 SUDDEN = 0.35
+# It is measured against this many earlier logged steps.
+RECORDS_BEFORE = 3
+# Zeros that have not lasted get a note in a run with this many logged steps.
+FEWEST_RECORDS = 3
+# The share of units is judged in layers that have this many.
 FEWEST_UNITS = 8
 # Where weights are logged, a mean bias this low shows which layer is dead.
 NEGATIVE_BIAS = -1
@@ -70,7 +77,7 @@ def _wholly_off(history: History, explained: Mask) -> list[Finding]:
     lasting = off & lasts(streak, history.steps)
     if (lasting & history.is_matrix).any():
         off = lasting
-    elif len(history.steps) < 3:
+    elif len(history.steps) < FEWEST_RECORDS:
         return []
 
     onsets = streak.argmax(axis=0)
@@ -95,7 +102,7 @@ def _wholly_off(history: History, explained: Mask) -> list[Finding]:
 def _finding(history: History, place: int, group: Mask, affected: Mask, lasting: bool) -> Finding:
     tensors = history.named(affected)
     zero_steps = int(history.logged[place:, group].any(axis=1).sum())
-    recently = f"in {counted(zero_steps, 'logged step')}, up to the last"
+    recently = f"in {the_last(zero_steps, 'logged step')}"
     since = recently if place else "at every logged step"
     severity = WARNING if lasting else NOTE
     evidence = {"zero_share": 1.0, "zero_steps": zero_steps}
@@ -163,8 +170,7 @@ def _mostly_off(history: History, explained: Mask) -> list[Finding]:
     jumps = np.zeros_like(counts)
     jumps[1:] = lowest_after[1:] - np.fmax.accumulate(shares[:-1], axis=0) >= SUDDEN
     jumps[1:] &= (np.diff(history.steps) == 1)[:, None]
-    # A jump needs three earlier steps to be measured against.
-    jumps[:3] = False
+    jumps[:RECORDS_BEFORE] = False
     after_jump = np.logical_or.accumulate(jumps, axis=0) & counts
     streak = final_streak(shares >= MOSTLY_OFF, counts) | after_jump
 
@@ -183,7 +189,7 @@ def _mostly_off(history: History, explained: Mask) -> list[Finding]:
     units = int(highest(history.count)[column])
     in_layers = np.isin(history.layers, history.layers[off]) & history.ever_logged
     name = history.named(in_layers & (history.layers == history.layers[column]))[0]
-    message = f"{typical[column]:.0%} of this layer's {units:,} units get no gradient."
+    message = f"No gradient reaches {percent(typical[column])} of this layer's {units:,} units."
     evidence = {"zero_share": typical[column], "units": units}
     severity, place = WARNING if alarming.any() else NOTE, int(onsets[column])
     tensors = history.named(in_layers)

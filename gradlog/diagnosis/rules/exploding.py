@@ -9,18 +9,21 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gradlog.diagnosis.carriers import RISEN, carriers
 from gradlog.diagnosis.episode import EXPLODING
-from gradlog.diagnosis.finding import WARNING, Finding
+from gradlog.diagnosis.finding import WARNING, Finding, Repeat
 from gradlog.diagnosis.history import History, Mask, finite, once
 from gradlog.diagnosis.inputs import InputScan
 from gradlog.diagnosis.rises import RiseScan, episodes
 from gradlog.diagnosis.rules.skipping import SKIPPED_UPDATE, LeftOutScan
 from gradlog.diagnosis.series import highest, median, start_of_streak
-from gradlog.diagnosis.spikes import GROWTH_ADVICE, SPIKE_ADVICE, rise_in_words
+from gradlog.diagnosis.spikes import GROWTH_ADVICE, MOST_REPEATS, SPIKE_ADVICE, rise_in_words
 from gradlog.format.sketch import Floats
 from gradlog.runs.run import joint_norm
 from gradlog.wording import counted, times
 
+# Without a trace, a logged step is judged against this many before it.
 WINDOW = 10
+# The starting level is the median of this many first logged steps.
+START = 5
 # A spike is this many times both the median of the window before it and the starting level.
 SPIKE = 15
 # It is also this many times every earlier norm, which rules out a converged model's hard batch.
@@ -31,10 +34,15 @@ CALM = 10
 OUT_OF_CALM = 40
 # A jump is divided by this after unlogged steps, since healthy growth may have happened in them.
 AFTER_GAP = 3
-# One tensor spikes at this many times its own highest norm, if the global norm's highest doubles.
+# One tensor spikes at this many times its own highest norm.
 LONE_SPIKE = 100
-# Growth is a norm this many times the lowest window's median, and `ABOVE_START` times the start.
+# The global norm must then be this many times its highest.
+LONE_ABOVE_PEAK = 2
+# Tensors that had a gradient before must hold this share of the norm.
+KNOWN_SHARE = 0.5
+# Growth is a norm this many times the lowest window's median.
 GROWTH = 300
+# It is also this many times the starting level.
 ABOVE_START = 100
 # Gradients are huge if the median size over the weights reaches this at the first step.
 HUGE = 1e4
@@ -105,7 +113,7 @@ def rise_in_records(whole: History) -> list[Finding]:
     total = joint_norm(history.norm)
     before = sliding_window_view(np.append(np.full(WINDOW, np.nan), total[:-1]), WINDOW).T
     usual, peak = median(before), _peaks_before(total)
-    start = usual[min(5, len(total) - 1)]
+    start = usual[min(START, len(total) - 1)]
     calmest = np.fmin.accumulate(usual)
 
     jump = total / usual / np.where(np.diff(history.steps, prepend=0) > 1, AFTER_GAP, 1)
@@ -114,7 +122,7 @@ def rise_in_records(whole: History) -> list[Finding]:
     stands_out = (total >= ABOVE_PEAK * peak) & (total >= SPIKE * start)
     spiked = ((jump >= SPIKE) & stands_out) | out_of_calm
     tensor_spikes = history.norm >= LONE_SPIKE * _peaks_before(history.norm)
-    lone = tensor_spikes.any(axis=1) & (total >= 2 * peak)
+    lone = tensor_spikes.any(axis=1) & (total >= LONE_ABOVE_PEAK * peak)
     # Gradients behind a zero initialisation grow fast in the first steps, which is no spike.
     lone[: WINDOW // 2] = False
     grown = (total >= GROWTH * calmest) & (total >= ABOVE_START * start)
@@ -129,7 +137,8 @@ def rise_in_records(whole: History) -> list[Finding]:
         own_level = median(history.norm[max(first - WINDOW, 0) : first])
         # A tensor that has just joined, by unfreezing or in its optimizer's turn, is no rise.
         known = np.where(own_level > 0, history.norm[place], 0.0)
-        if joint_norm(known[None])[0] >= total[place] / 2 and (known > RISEN * own_level).any():
+        is_known = joint_norm(known[None])[0] >= KNOWN_SHARE * total[place]
+        if is_known and (known > RISEN * own_level).any():
             return [_finding(history, total, level, first, place, own_level)]
     return []
 
@@ -148,28 +157,29 @@ def _finding(
     end = place + 1 + int(calm[0]) if len(calm) else len(total)
     peak = first + int(total[first:end].argmax())
     ratio = total[peak] / level
-    again = int((total[end:] >= SPIKE * level).sum())
+    later = (end + np.flatnonzero(total[end:] >= SPIKE * level)).tolist()
     carried = carriers(history.names, history.norm[place], own_level)
     rise = rise_in_words(level, total[peak], None if end - first == 1 else history.steps[peak])
     message = f"The gradient norm {rise} {carried.sentence}"
-    if again:
-        message += f" It was high again in {counted(again, 'later logged step')}."
+    if later:
+        message += f" It was high again in {counted(len(later), 'later logged step')}."
     advice = SPIKE_ADVICE if end - first == 1 and len(calm) else GROWTH_ADVICE
     evidence = {
         "usual_norm": level,
         "peak_norm": total[peak],
         "peak_step": history.steps[peak],
         "ratio": ratio,
-        "later_spikes": again,
+        "later_spikes": len(later),
         **carried.evidence,
     }
-    return history.finding(
-        EXPLODING,
-        WARNING,
-        history.steps[first],
-        carried.tensors,
-        message,
-        advice,
-        evidence,
-        carried.name,
+    repeats = tuple(
+        Repeat(
+            int(history.steps[at]),
+            carriers(history.names, history.norm[at], own_level).name,
+            float(total[at]),
+        )
+        for at in later[-MOST_REPEATS:]
     )
+    details = carried.tensors, message, advice, evidence, carried.name
+    finding = history.finding(EXPLODING, WARNING, history.steps[first], *details)
+    return replace(finding, repeats=repeats)

@@ -18,6 +18,7 @@ KIND = "mode"
 
 # These count the values of one channel. One image is enough if it has many positions.
 TOO_FEW, FEW = 3, 7
+# In a batch of at most the first number of rows, the second number of values is too few.
 TINY_BATCH, TOO_FEW_IN_TINY_BATCH = 2, 8
 # A short last batch is no habit.
 FEWEST_STEPS, LEAST_SHARE = 3, 0.8

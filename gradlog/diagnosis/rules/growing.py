@@ -25,7 +25,14 @@ ABSORBED = 5
 BEGUN = 2
 # Slow growth by this factor gets a note, since large healthy runs show it too.
 SLOW = 1000
+# The weights' growth is judged in a model with this many matrices.
 FEWEST_MATRICES = 6
+# The largest output has grown too fast if it rises by this factor, to this RMS, in so many steps.
+OUTPUT_FACTOR, OUTPUT_LEAST, OUTPUT_STEPS = 20, 20, 300
+# The same holds for the largest attention logit.
+LOGIT_FACTOR, LOGIT_LEAST, LOGIT_STEPS = 20, 200, 300
+# It also holds for the median weight matrix, in units of its first size.
+WEIGHT_FACTOR, WEIGHT_LEAST, WEIGHT_STEPS = 7, 7, 60
 
 _ADVICE = "Lower the learning rate or lengthen the warm-up, and add weight decay."
 
@@ -46,16 +53,28 @@ def _weights(sizes: Sizes) -> Peak:
 
 
 _SERIES = (
-    _Series("The largest RMS of the layers' outputs", lambda each: each.highest, 20, 20, 300),
+    _Series(
+        "The largest RMS of the layers' outputs",
+        lambda each: each.highest,
+        OUTPUT_FACTOR,
+        OUTPUT_LEAST,
+        OUTPUT_STEPS,
+    ),
     _Series(
         "The largest attention logit",
         lambda each: each.largest_logit,
-        20,
-        200,
-        300,
+        LOGIT_FACTOR,
+        LOGIT_LEAST,
+        LOGIT_STEPS,
         f"{_ADVICE} Normalising the queries and the keys bounds the logits.",
     ),
-    _Series("The median weight matrix, in units of its first size,", _weights, 7, 7, 60),
+    _Series(
+        "The median weight matrix, in units of its first size,",
+        _weights,
+        WEIGHT_FACTOR,
+        WEIGHT_LEAST,
+        WEIGHT_STEPS,
+    ),
 )
 
 

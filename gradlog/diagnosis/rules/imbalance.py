@@ -44,7 +44,8 @@ def _without_gradient(history: History) -> list[Finding]:
     ]
     if not idle or not losses.tensors:
         return []
-    message = f"No tensor of this model gets a gradient from the loss {listed(idle)}."
+    noun = "loss" if len(idle) == 1 else "losses"
+    message = f"No tensor of this model gets a gradient from the {noun} {listed(idle)}."
     details = tuple(losses.tensors), message, _IDLE_ADVICE, {"losses": len(idle)}
     return [history.finding("imbalance", NOTE, losses.steps[norms[idle[0]] == 0][0], *details)]
 
@@ -61,7 +62,8 @@ def _of_pair(history: History, first: str, second: str) -> Finding | None:
     ratio, cosine = np.median(norms[0, known] / norms[1, known]), np.median(cosines[known])
     strong, weak, ratio = (first, second, ratio) if ratio >= 1 else (second, first, 1 / ratio)
     tensors = tuple(itertools.compress(losses.tensors, shared))
-    where = f"the {counted(len(tensors), 'tensor')} that they share"
+    which = "one tensor" if len(tensors) == 1 else counted(len(tensors), "tensor")
+    where = f"the {which} that they share"
     if ratio >= SWAMPS:
         message = f"The loss {strong!r} pulls {times(ratio)} harder than {weak!r} on {where}."
         advice = _WEIGHT_ADVICE.format(weak=weak, strong=strong)

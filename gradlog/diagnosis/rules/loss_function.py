@@ -13,6 +13,8 @@ from gradlog.format.observations import LOSS_GRAPH, Observed
 
 # What may be chance has to show in so many checks, and in this share of all so far.
 FEWEST_SIGHTINGS, USUAL_SHARE = 4, 0.75
+# Any other pattern has to show in so many checks, among so many in a row.
+REPEATED, IN_A_ROW = 2, 3
 
 # A step, and what a pattern's test made of it.
 _Seen = tuple[int, Verdict]
@@ -53,10 +55,10 @@ def _finding(history: History, pattern: Pattern, seen: list[_Seen]) -> Finding |
 
 
 def _first_repeated(seen: list[_Seen], verdicts: set[str]) -> int | None:
-    """Two of three checks in a row: one odd batch, such as an epoch's last, makes no pattern."""
+    """One odd batch, such as an epoch's last, makes no pattern."""
     for first in range(len(seen)):
-        steps = [step for step, verdict in seen[first : first + 3] if verdict in verdicts]
-        if len(steps) > 1:
+        steps = [step for step, verdict in seen[first : first + IN_A_ROW] if verdict in verdicts]
+        if len(steps) >= REPEATED:
             return steps[0]
     return None
 

@@ -77,13 +77,15 @@ def _unregistered(values: Values, tensors: Sequence[str]) -> tuple[str, str]:
             f"{', '.join(str(tuple(shape)) for shape in shapes[:4])}.",
             "Make each layer once, in __init__, and only call it in forward.",
         )
-    if values["are_trained"]:
-        effect = "They train, but are not saved or logged."
+    if len(tensors) == 1:
+        what = "a tensor that is"
+        effects = "It gets a gradient and never trains.", "It trains, but is not saved or logged."
     else:
-        effect = "They get gradients and never train."
+        what = "tensors that are"
+        effects = "They get gradients and never train.", "They train, but are not saved or logged."
     return (
-        "The model computes with tensors that are not among its parameters: "
-        f"{listed(list(tensors))}. {effect}",
+        f"The model computes with {what} not among its parameters: {listed(list(tensors))}. "
+        f"{effects[bool(values['are_trained'])]}",
         "Keep layers in nn.ModuleList or nn.ModuleDict (in Gluon, a Sequential), not in a plain "
         "list or dict. Assign nn.Parameter(...) itself, not the result of .to() or arithmetic.",
     )

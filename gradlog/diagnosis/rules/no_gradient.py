@@ -10,6 +10,7 @@ import numpy as np
 from gradlog.diagnosis.dating import began, norms_of
 from gradlog.diagnosis.finding import NOTE, WARNING, Finding
 from gradlog.diagnosis.history import History, Mask
+from gradlog.diagnosis.phrases import the_last
 from gradlog.diagnosis.rules.starved import explained_by_routing
 from gradlog.diagnosis.series import final_streak, lasts
 from gradlog.format.observations import CUT_BY_CHECKPOINT, IDLE
@@ -18,6 +19,11 @@ from gradlog.runs.trace import Trace
 from gradlog.wording import counted
 
 KIND = "no_gradient"
+
+# A gradient has stopped only if the tensor had one in this many logged steps.
+FEWEST_REACHED = 3
+# Plain histograms have stopped if they are missing from this many last logged steps.
+FEWEST_MISSED = 3
 
 # A module with such a name is not meant to be trained.
 COPY_NAME = re.compile(
@@ -100,7 +106,7 @@ def _cut_off(history: History) -> tuple[Mask, Mask]:
     streak = final_streak(unreached, unreached | reached)
     # A branch or an optimizer that takes turns has missed steps before, and is no fault.
     steady = ~(unreached & ~streak & np.asarray(history.logged.any(axis=1))[:, None]).any(axis=0)
-    stopped = steady & (reached.sum(axis=0) >= 3) & lasts(streak, history.steps)
+    stopped = steady & (reached.sum(axis=0) >= FEWEST_REACHED) & lasts(streak, history.steps)
     return streak, streak.any(axis=0) & (stopped | ~reached.any(axis=0))
 
 
@@ -110,10 +116,10 @@ def _unreached(history: History, streak: Mask, cut_off: Mask) -> list[Finding]:
     for place in np.unique(onsets[cut_off]).tolist():
         group, step = cut_off & (onsets == place), history.steps[place]
         tensors, missed = history.named(group), int(streak[:, group].any(axis=1).sum())
-        which = "the last " if history.ever_logged[group].any() else ""
+        when = (the_last if history.ever_logged[group].any() else counted)(missed, "logged step")
         message = (
             f"The backward pass did not reach {counted(len(tensors), 'trainable tensor')} in "
-            f"{which}{counted(missed, 'logged step')}."
+            f"{when}."
         )
         advice = _UNREACHED_ADVICE
         if checkpoints and checkpoints[0].step <= step:
@@ -152,8 +158,8 @@ def _not_trained(history: History, untrained: Mask) -> list[Finding]:
 def _no_longer_logged(history: History, explained: Mask) -> list[Finding]:
     """A loop of add_histogram leaves out a tensor that has no gradient, and does not say why."""
     streak = final_streak(~history.logged, np.ones_like(history.logged))
-    steady = (history.logged | streak).all(axis=0) & (history.logged.sum(axis=0) >= 3)
-    stopped = steady & (streak.sum(axis=0) >= 3) & ~explained
+    steady = (history.logged | streak).all(axis=0) & (history.logged.sum(axis=0) >= FEWEST_REACHED)
+    stopped = steady & (streak.sum(axis=0) >= FEWEST_MISSED) & ~explained
     message = "The histograms of {tensors} stop, while others go on for {steps}."
     return _missed(history, streak, stopped, NOTE, message, _NO_HISTOGRAM_ADVICE)
 

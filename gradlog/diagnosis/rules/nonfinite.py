@@ -59,7 +59,7 @@ def nan_loss(history: History) -> list[Finding]:
     steps = sorted({*seen, *(trace.steps[is_nan].tolist() if trace.names else ())})
     if not steps or any(error.step <= steps[0] for error in _located(history)):
         return []
-    when = f"step {steps[0]}" if history.is_live else counted(len(steps), "step")
+    when = f"step {steps[0]}" if history.is_live or len(steps) == 1 else f"{len(steps):,} steps"
     message = f"The loss was NaN at {when}, and the gradients were finite."
     advice = "Check for a batch whose labels are all ignored, or for a mean of no values."
     values = seen[steps[0]].values if steps[0] in seen else {}
@@ -139,11 +139,12 @@ def _finding(history: History, found: list[NonFiniteEvidence]) -> Finding:
             and history.named(history.nonfinite[place]) == first.gradients
         ):
             nans, infs = int(np.nansum(history.nans[place])), int(np.nansum(history.infs[place]))
-            what = f"{nans:,} NaN and {infs:,} infinite values"
+            what = _counts_in_words(nans, infs) or what
     affected, step = first.gradients, step_of(first, origin)
     message = f"{origin.explanation} They were gone by the time of the update."
     if affected:
         share = f"{len(affected):,} of {counted(len(first.tensors), 'tensor')}"
+        share = "the only tensor" if len(first.tensors) == 1 else share
         when = "" if step == first.step else f" at step {first.step}"
         message = f"{what} in {share}{when}. {origin.explanation}"
     evidence = {
@@ -157,10 +158,16 @@ def _finding(history: History, found: list[NonFiniteEvidence]) -> Finding:
         "input_held": bool(first.input_held),
     }
     tensors: tuple[str, ...] = ()
-    if origin.name is not None:
-        tensors = affected if origin.name in affected else (origin.name, *affected)
-    details = tensors, message, origin.advice, evidence, origin.name, origin.phase
+    # A tensor that only has it too is not to blame.
+    if (name := origin.name if origin.is_placed else None) is not None:
+        tensors = affected if name in affected else (name, *affected)
+    details = tensors, message, origin.advice, evidence, name, origin.phase
     return history.finding("nonfinite", ERROR, step, *details)
+
+
+def _counts_in_words(nans: int, infs: int) -> str:
+    counts = {"NaN value": nans, "infinite value": infs}
+    return " and ".join(counted(count, noun) for noun, count in counts.items() if count)
 
 
 def _lacks_histograms(history: History, step: int) -> bool:

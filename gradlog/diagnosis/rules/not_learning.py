@@ -24,6 +24,12 @@ FEW_UPDATES, MANY_UPDATES = 10, 100
 LEARNT = 0.5
 # A model that has yet to learn anything needs larger updates than this share of its weights.
 TINY_UPDATE = 1e-4
+# A classifier only guesses if its loss is within this share of the log of its classes.
+GUESSING = 0.05
+# A rate is warming up if it ends above where it was at this share of the run.
+WARM_UP_SINCE = 0.75
+# A live run is judged for this many updates after the logger saw an untrained part.
+LIVE_UPDATES = 4 * KEPT_LIVE
 
 _ADAPTER = re.compile(r"lora|adapter", re.IGNORECASE)
 
@@ -44,7 +50,7 @@ _LEVEL_ADVICE = (
 
 def not_learning(history: History) -> list[Finding]:
     seen = history.observations(UNTRAINED)
-    if history.is_live and not (seen and _updates(history, seen[-1].step) < 4 * KEPT_LIVE):
+    if history.is_live and not (seen and _updates(history, seen[-1].step) < LIVE_UPDATES):
         return []
     setups = setups_of(history.observations(SETUP))
     if not setups:
@@ -83,8 +89,8 @@ def _head(history: History, looks: Sequence[Observed], setups: Sequence[Setup]) 
         return []
     tensors = seen.qualified([values["head"]])
     message = (
-        f"The last layer, {module_of(tensors[0])}, is frozen, and its weights are as an "
-        f"initialisation leaves them.{_sentence(progress)}"
+        f"The last layer, {module_of(tensors[0]) or tensors[0]}, is frozen, and its weights are as "
+        f"an initialisation leaves them.{_sentence(progress)}"
     )
     details = tensors, message, _HEAD_ADVICE, _evidence(progress)
     return [history.finding(KIND, WARNING if is_serious else NOTE, seen.step, *details)]
@@ -115,9 +121,11 @@ def _tiny_updates(history: History, progress: Progress) -> float | None:
     """Their highest ratio. A trained model may take tiny ones on purpose, and so may a warm-up."""
     if not (sizes := [each for each in history.sizes if each.ratio > 0]):
         return None
-    is_guessing = math.isclose(progress.last, math.log(max(sizes[0].last_width, 2)), rel_tol=0.05)
+    is_guessing = math.isclose(
+        progress.last, math.log(max(sizes[0].last_width, 2)), rel_tol=GUESSING
+    )
     rates = np.fmax.reduce(history.trace.lr, axis=1, initial=np.nan)
-    is_warming_up = not rates[-1] <= rates[len(rates) * 3 // 4]
+    is_warming_up = not rates[-1] <= rates[int(len(rates) * WARM_UP_SINCE)]
     ratio = max(each.ratio for each in sizes)
     is_slow = (sizes[0].is_untrained or is_guessing) and not is_warming_up and ratio < TINY_UPDATE
     return ratio if is_slow else None
@@ -147,7 +155,9 @@ def _progress(history: History, since: int) -> Progress | None:
 
 
 def _sentence(progress: Progress | None) -> str:
-    return f" In {counted(progress.updates, 'update')} {progress}." if progress else ""
+    if progress is None or progress.updates == 1:
+        return ""
+    return f" In {progress.updates:,} updates {progress}."
 
 
 def _evidence(progress: Progress | None) -> dict[str, float]:

@@ -21,7 +21,10 @@ FIRST_STEP = 20
 JUMP, SMOOTH = 1.3, 1.05
 # A schedule has run its course at this share of its peak, or of its usual pace.
 SPENT, SLOWED = 0.02, 0.5
+# A schedule has begun again if this many first rates are as they were.
 COMPARED_RATES = 4
+# Two rates are the same within this share.
+SAME_RATE = 1e-5
 
 _ADVICE = (
     "Save the state_dict of the optimizer and of the scheduler with the weights, and load both "
@@ -61,7 +64,7 @@ class _Rates(NamedTuple):
         own = slice(min(1, len(self.after) - 1), min(COMPARED_RATES, len(self.after)))
         return (
             self.is_known
-            and bool(np.allclose(self.after[own], self.before[own], 1e-5, 0))
+            and bool(np.allclose(self.after[own], self.before[own], SAME_RATE, 0))
             and _differ(self.before[-1], self.after[own][0], JUMP)
         )
 

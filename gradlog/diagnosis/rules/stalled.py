@@ -118,7 +118,8 @@ def _rate_of_zero(history: History, checks: _Checks, left: Mask) -> list[Finding
         return []
     tensors = history.named(held)
     which = counted(len(tensors), "tensor") + groups_at(history, 0.0)
-    message = f"The learning rate of {which} is zero, so they do not move."
+    subject = "it does" if len(tensors) == 1 else "they do"
+    message = f"The learning rate of {which} is zero, so {subject} not move."
     details = tensors, message, _ZERO_ADVICE, {"rate": 0.0, "move": 0.0, "rate_is_cause": True}
     step = _fell_to(0.0, history, since[held].min())
     return [history.finding("stalled", WARNING, step, *details)]
@@ -178,7 +179,8 @@ def _too_slow(history: History, checks: _Checks, left: Mask) -> list[Finding]:
     _, since, rate, move, is_rate, severity = found[-1]
     tensors = history.named(np.any([each.group for each in found], axis=0))
     at_rate = f"At the latest learning rate, {rate:.2g}, an" if rate >= 0 else "An"
-    amount = f"by at most {move:.1g} of their size" if move else "not at all"
+    whose = "its" if len(tensors) == 1 else "their"
+    amount = f"by at most {move:.1g} of {whose} size" if move else "not at all"
     which = counted(len(tensors), "tensor") + groups_at(history, rate) * (len(found) == 1)
     message = f"{at_rate} update changes {which} {amount}, apart from any weight decay."
     evidence = {"rate": rate if rate >= 0 else np.nan, "move": move, "rate_is_cause": is_rate}

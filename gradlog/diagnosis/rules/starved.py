@@ -11,6 +11,7 @@ import numpy as np
 from gradlog.diagnosis.dating import began, norms_of
 from gradlog.diagnosis.finding import NOTE, WARNING, Finding
 from gradlog.diagnosis.history import History, Mask, once
+from gradlog.diagnosis.phrases import in_ranges, joined
 from gradlog.diagnosis.series import highest
 from gradlog.format.sketch import Floats, Ints
 from gradlog.runs.trace import Trace
@@ -19,7 +20,10 @@ from gradlog.runs.trace import Trace
 NEXT_TO_NONE = 1e-3
 # It is starved if it is idle in this share of the logged steps from some step to the end.
 MOSTLY = 0.9
+# That must be at least this many logged steps, over this many steps.
 FEWEST_RECORDS, FEWEST_STEPS = 5, 10
+# It must be idle in one of this many last logged steps.
+LAST_RECORDS = 2
 # With few tokens, experts are idle by chance. Starving must be less likely than this.
 BY_CHANCE = 1e-3
 # It is a warning if this share of the slices starve, or one does for this share of the run.
@@ -29,6 +33,8 @@ MANY, LONG = 0.25, 0.5
 RARELY_IDLE = 0.05
 
 _LISTED = re.compile(r"(.*experts?[._](?:expert_)?)(\d+)\.")
+# The end of a name, from the part that is called "experts" on.
+_EXPERTS = re.compile(r"(^|[./])experts?($|[._].*)")
 _ROUTER = re.compile("rout|gat(e|ing)", re.IGNORECASE)
 _EXPERT_ADVICE = (
     "The router sends them next to no tokens. Add or raise its load-balancing loss, make sure that "
@@ -43,12 +49,27 @@ class _Sliced(NamedTuple):
     tensors: list[tuple[str, ...]]  # that hold each slice
     numbers: Sequence[int]
 
+    @property
+    def are_experts(self) -> bool:
+        return bool(re.search("expert|moe", self.tensors[0][0], re.IGNORECASE))
+
+    def __str__(self) -> str:
+        if not self.are_experts:
+            return f"{len(self.tensors)} slices of {self.name}"
+        layer = _EXPERTS.sub("", self.name)
+        return f"{len(self.tensors)} experts" + (f" in {layer}" if layer else "")
+
 
 class _Starved(NamedTuple):
     sliced: _Sliced
     slices: Ints
     since: int
     is_warning: bool
+
+    def __str__(self) -> str:
+        numbers = in_ranges(sorted(self.sliced.numbers[at] for at in self.slices))
+        which = "number" if len(self.slices) == 1 else "numbers"
+        return f"{len(self.slices)} of the {self.sliced} ({which} {numbers})"
 
     @property
     def share(self) -> float:
@@ -72,16 +93,11 @@ def starved(history: History) -> list[Finding]:
     worst = max(found, key=lambda each: (each.is_warning, each.share))
     held = (name for each in found for at in each.slices for name in each.sliced.tensors[at])
     tensors, name = tuple(dict.fromkeys(held)), worst.sliced.tensors[worst.slices[0]][0]
-    is_expert = bool(re.search("expert|moe", name, re.IGNORECASE))
-    numbers = ", ".join(str(worst.sliced.numbers[at]) for at in worst.slices[:8])
-    numbers += " and others" * (len(worst.slices) > 8)
-    count, noun = len(worst.sliced.tensors), "experts" if is_expert else "slices"
-    message = (
-        f"{len(worst.slices)} of the {count} {noun} of {worst.sliced.name} got no gradient, or "
-        f"next to none: {numbers}."
-    )
-    evidence: dict[str, float] = {"starved": len(worst.slices), "slices": count}
-    details = tensors, message, _EXPERT_ADVICE if is_expert else _SLICE_ADVICE, evidence
+    # The stacked weights of one layer's experts all say the same.
+    message = f"No gradient, or next to none, reached {joined([*dict.fromkeys(map(str, found))])}."
+    evidence = {"starved": len(worst.slices), "slices": len(worst.sliced.tensors)}
+    advice = _EXPERT_ADVICE if worst.sliced.are_experts else _SLICE_ADVICE
+    details = tensors, message, advice, evidence
     severity = WARNING if worst.is_warning else NOTE
     step = began(history, worst.since, worst.traced_shares, NEXT_TO_NONE)
     return [history.finding("starved", severity, step, *details, name=name)]
@@ -125,7 +141,7 @@ def _judge(sliced: _Sliced, steps: Ints) -> _Starved | None:
         return None
     steps, idle = steps[counts], (sliced.norms <= NEXT_TO_NONE * strongest[:, None])[counts]
     from_here, remaining = idle[::-1].cumsum(axis=0)[::-1], np.arange(len(steps), 0, -1)
-    starts = idle & (from_here >= MOSTLY * remaining[:, None]) & idle[-2:].any(axis=0)
+    starts = idle & (from_here >= MOSTLY * remaining[:, None]) & idle[-LAST_RECORDS:].any(axis=0)
     starts &= ((remaining >= FEWEST_RECORDS) & (steps[-1] - steps >= FEWEST_STEPS))[:, None]
     onsets, lasting = starts.argmax(axis=0), starts.any(axis=0)
     healthy = ~(lasting & (np.arange(len(steps))[:, None] >= onsets))

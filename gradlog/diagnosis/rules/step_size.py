@@ -8,6 +8,7 @@ import numpy as np
 
 from gradlog.diagnosis.finding import WARNING, Finding
 from gradlog.diagnosis.history import History
+from gradlog.diagnosis.phrases import multiple_of
 from gradlog.diagnosis.progress import losses_of
 from gradlog.diagnosis.sizes import Sizes
 from gradlog.wording import counted
@@ -36,7 +37,7 @@ def step_size(history: History) -> list[Finding]:
         return []
     message = (
         f"The updates are far too large: that of step {peak.step} changed the median weight matrix "
-        f"by {peak.ratio:.2g} times its size{effect}."
+        f"by {multiple_of(peak.ratio, 'its size')}{effect}."
     )
     evidence = {"update_ratio": peak.ratio, "from_start": first is sizes[0]}
     advice = f"Lower the learning rate, {_USUAL}"
@@ -67,11 +68,13 @@ def _of_some_tensors(history: History) -> list[Finding]:
         return []
     large = [(peak, each) for each in sizes for peak in each.large if peak.name in tensors]
     worst, first = max(peak for peak, _ in large), large[0][1]
+    change = multiple_of(worst.size, "the weights' starting size")
     message = (
         f"The updates of {counted(len(tensors), 'tensor')} are far too large: one changed "
-        f"{worst.name} by {worst.size:.2g} times the weights' starting size."
+        f"{worst.name} by {change}."
     )
-    advice = f"Lower the learning rate of these tensors, {_USUAL}"
+    whose = "this tensor" if len(tensors) == 1 else "these tensors"
+    advice = f"Lower the learning rate of {whose}, {_USUAL}"
     # Gradients that explode make large updates too, so these explain nothing that comes with them.
     details = tensors, message, advice, {"update_ratio": worst.size, "from_start": False}
     return [history.finding(KIND, WARNING, first.step, *details, name=worst.name)]

@@ -12,16 +12,19 @@ from gradlog.diagnosis.rules.calm import calm
 from gradlog.diagnosis.series import final_streak, highest, lasts, median
 from gradlog.format.record import ACTIVATION, OUTPUT
 from gradlog.format.sketch import Floats
-from gradlog.wording import counted
+from gradlog.wording import counted, percent
 
 # These are exponents of two. A magnitude under half a format's smallest value rounds to zero.
 FLUSHED_BELOW = {"fp16": -25, "fp8_e5m2": -17, "fp8_e4m3": -10}
+# These are float16's smallest value, its last two bits, and where it begins to lose bits.
 FP16_SMALLEST, FP16_LAST_BITS, FP16_SUBNORMAL = -24, -22, -14
 
-# A weight underflows if this share of its non-zero values has two bits or fewer left, and the share
-# `ZEROS` of all its values is zero.
+# A weight underflows if this share of its non-zero values has two bits or fewer left.
 AT_THE_FLOOR = 0.25
+# This share of all its values must also be zero.
 ZEROS = 0.02
+# It must do so up to the end, or in more than this share of the logged steps.
+OFTEN = 0.5
 # This many values at float16's floor, with none below it, would not come from float32.
 MANY_AT_FLOOR = 50
 # Clipping and averaging are taken to lower the floor by at most this many octaves.
@@ -61,9 +64,8 @@ def being_lost(whole: History) -> list[Finding]:
     underflowing = in_fp16 & (piled | (zero & near_floor[:, None]))
 
     streak = final_streak(underflowing, history.logged)
-    lost = (underflowing.sum(axis=0) * 2 > history.logged.sum(axis=0)) | lasts(
-        streak, history.steps
-    )
+    lost = underflowing.sum(axis=0) > OFTEN * history.logged.sum(axis=0)
+    lost |= lasts(streak, history.steps)
     if not (lost & history.is_matrix).any():
         return []
     lost &= np.isin(history.layers, history.layers[lost & history.is_matrix])
@@ -75,8 +77,8 @@ def being_lost(whole: History) -> list[Finding]:
     message = (
         f"float16 is losing the gradient of {counted(len(tensors), 'tensor')}"
         + (f" at a loss scale of {scale:g}" if scale != 1 else "")
-        + f": {zero_share:.0%} of the values are zero and {floor_share:.0%} have at most two bits "
-        "left."
+        + f": {percent(zero_share)} of the values are zero and {percent(floor_share)} have at most "
+        "two bits left."
     )
     evidence = {"zero_share": zero_share, "floor_share": floor_share, "loss_scale": scale}
     advice = _SCALER_ADVICE if scale == 1 else _SCALE_ADVICE

@@ -9,7 +9,7 @@ from gradlog.diagnosis.history import History
 from gradlog.diagnosis.rules.calm import calm
 from gradlog.diagnosis.rules.dead import UNUSED_ADVICE, dead
 from gradlog.diagnosis.rules.starved import explained_by_routing
-from gradlog.diagnosis.series import highest, lasts, median
+from gradlog.diagnosis.series import END_RECORDS, highest, lasts, median
 from gradlog.wording import counted
 
 # A gradient this far below those of the earlier weights is what float32 rounding leaves of zero.
@@ -29,7 +29,8 @@ def only_noise(whole: History) -> list[Finding]:
     usual = np.minimum(before, median(np.where(typical > 0, typical, np.nan)[:, None])[0])
     peak = highest(sizes)
     noisy = (peak > 0) & (peak <= NOISE * usual) & lasts(history.logged, history.steps) & ~explained
-    noisy &= ~(median(sizes[-3:]) >= WAKING * median(np.where(sizes > 0, sizes, np.nan)[:3]))
+    at_first = median(np.where(sizes > 0, sizes, np.nan)[:END_RECORDS])
+    noisy &= ~(median(sizes[-END_RECORDS:]) >= WAKING * at_first)
     noisy &= history.nonzero[0] != 0  # behind a zero initialisation it starts faint too
     if not noisy.any():
         return []

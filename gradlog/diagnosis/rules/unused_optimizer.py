@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gradlog.diagnosis.finding import WARNING, Finding
 from gradlog.diagnosis.history import History
+from gradlog.diagnosis.phrases import some_tensors
 from gradlog.format.observations import UNUSED_OPTIMIZER
-from gradlog.wording import counted
 
 # The steps into a launch at which the logger looks. A live warning waits for the last, since it
 # cannot be taken back if the optimizer was only to begin late.
@@ -31,7 +31,7 @@ def unused_optimizer(history: History) -> list[Finding]:
     ):
         return []
     message = (
-        f"An optimizer, {values['optimizer']}, has never stepped, while another has. So the "
-        f"gradients of its {counted(len(tensors), 'tensor')}, such as {tensors[0]}, go unused."
+        f"An optimizer, {values['optimizer']}, has never stepped, while another has. So nothing "
+        f"uses the gradients of {some_tensors(tensors)}."
     )
     return [history.finding("optimizer", WARNING, values["since"], tensors, message, _ADVICE, {})]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gradlog.diagnosis.finding import WARNING, Finding
 from gradlog.diagnosis.history import History
+from gradlog.diagnosis.phrases import some_tensors
 from gradlog.format.observations import UPDATED_TWICE
-from gradlog.wording import counted
 
 _ADVICE = (
     "Give each tensor to one optimizer. One of them was probably made from all of "
@@ -19,8 +19,6 @@ def updated_twice(history: History) -> list[Finding]:
         return []
     values = seen[0].values
     tensors, (first, second) = seen[0].qualified(values["tensors"]), values["optimizers"]
-    message = (
-        f"Two optimizers, {first} and {second}, both update {counted(len(tensors), 'tensor')} from "
-        f"the same gradient, such as {tensors[0]}."
-    )
+    who = f"{first} optimizers" if first == second else f"optimizers, {first} and {second},"
+    message = f"Two {who} both apply the same gradient to {some_tensors(tensors)}."
     return [history.finding("optimizer", WARNING, values["since"], tensors, message, _ADVICE, {})]

@@ -11,14 +11,15 @@ from gradlog.diagnosis.finding import NOTE, WARNING, Finding
 from gradlog.diagnosis.history import History, Mask, once
 from gradlog.diagnosis.rules.calm import calm
 from gradlog.diagnosis.rules.underflow import being_lost
-from gradlog.diagnosis.series import highest, median, start_of_streak
+from gradlog.diagnosis.series import END_RECORDS, highest, median, start_of_streak
 from gradlog.format.sketch import Floats, Ints
 from gradlog.runs.run import joint_norm
 from gradlog.runs.trace import Trace
-from gradlog.wording import counted, times
+from gradlog.wording import times
 
 # A steady decline counts if the strongest later weight is this many times the faintest.
 SLOPE = 3e3
+# It must span this many layers from the input, or this many in a branch.
 FEWEST_LAYERS, FEWEST_IN_BRANCH = 4, 6
 # A decline is steady if log size correlates with depth at least this well.
 STEADY, STEADY_BRANCH = 0.9, 0.98
@@ -40,6 +41,12 @@ COLLAPSED = 1e9
 STILL_FALLING = 0.4
 # A fall by this factor between two logged steps of a level run also gets a warning.
 PLUNGE = 1e5
+# Those two may be at most this many steps apart.
+PLUNGE_STEPS = 10
+# A fall over time is judged against at least this many logged steps.
+FEWEST_RECORDS = 5
+# The late part of training is this share of its steps, and at least this many logged ones.
+LATE_SHARE, FEWEST_LATE = 0.25, 2
 
 _DEPTH_ADVICE = (
     "Replace sigmoid or tanh with ReLU or GELU, use an initialisation that keeps the variance "
@@ -56,10 +63,9 @@ _FALL_ADVICE = (
 
 
 def _late(history: History) -> slice:
-    """The last quarter of training, and at least two logged steps."""
     steps = history.steps
-    start = int(np.searchsorted(steps, steps[-1] - (steps[-1] - steps[0]) // 4))
-    return slice(max(min(start, len(steps) - 2), 0), len(steps))
+    start = int(np.searchsorted(steps, steps[-1] - int((steps[-1] - steps[0]) * LATE_SHARE)))
+    return slice(max(min(start, len(steps) - FEWEST_LATE), 0), len(steps))
 
 
 def _matrix_sizes(history: History) -> Floats:
@@ -73,14 +79,14 @@ def along_depth(whole: History) -> list[Finding]:
     underflowed = history.affected_by(being_lost(whole))  # their zeros are values that float16 lost
     sizes = _matrix_sizes(history)
     # Behind a zero initialisation gradients start at zero and take a while to reach full size.
-    waking = (history.nonzero[0] == 0) & (sizes[-1] > sizes[min(2, len(sizes) - 1)])
+    waking = (history.nonzero[0] == 0) & (sizes[-1] > sizes[:END_RECORDS][-1])
     for window in (slice(0, len(sizes)), _late(history)):
         profile = median(sizes[window])
         found = _slope(profile, history.layers) or _cliff(np.where(waking, np.nan, profile))
         if found:
             return [_depth_finding(history, window, underflowed, *found)]
-    if found := _slope(np.where(waking, np.nan, median(sizes[:3])), history.layers):
-        early = _depth_finding(history, slice(0, 3), underflowed, *found)
+    if found := _slope(np.where(waking, np.nan, median(sizes[:END_RECORDS])), history.layers):
+        early = _depth_finding(history, slice(0, END_RECORDS), underflowed, *found)
         return [replace(early, severity=NOTE, message=f"{early.message} They recover later.")]
     return []
 
@@ -166,7 +172,7 @@ def _with_their_layers(history: History, chosen: Mask) -> tuple[str, ...]:
 
 
 def over_time(whole: History) -> list[Finding]:
-    if (history := calm(whole)) is None or len(history.steps) < 5:
+    if (history := calm(whole)) is None or len(history.steps) < FEWEST_RECORDS:
         return []
     return _fading_layers(history) or _fading_model(history)
 
@@ -176,8 +182,8 @@ def _fading_layers(history: History) -> list[Finding]:
     sizes = _matrix_sizes(history)
     shares = sizes / highest(history.size, axis=1)[:, None]
     late = _late(history)
-    early_size, late_size = median(sizes[:3]), median(sizes[late])
-    early_share, late_share = median(shares[:3]), median(shares[late])
+    early_size, late_size = median(sizes[:END_RECORDS]), median(sizes[late])
+    early_share, late_share = median(shares[:END_RECORDS]), median(shares[late])
     faded = (late_share * FADE <= early_share) & (late_size * FADE <= early_size)
     if not faded.any():
         return []
@@ -203,7 +209,7 @@ def _fading_layers(history: History) -> list[Finding]:
 
 def _fading_model(history: History) -> list[Finding]:
     total = joint_norm(history.norm)
-    early, late = median(total[:3, None])[0], median(total[_late(history), None])[0]
+    early, late = median(total[:END_RECORDS, None])[0], median(total[_late(history), None])[0]
     sizes = median(_matrix_sizes(history)[_late(history)])
     if not 0 < late * SETTLED <= early or np.isnan(sizes).all():
         return []
@@ -212,10 +218,7 @@ def _fading_model(history: History) -> list[Finding]:
     low = ~(total * AFFECTED > early)
     place = start_of_streak(low, int(np.flatnonzero(low)[-1]))
     tensors, name = history.named(history.ever_logged), history.names[np.nanargmin(sizes)]
-    message = (
-        f"The norm over {counted(len(tensors), 'tensor')} fell {times(ratio)}, from {early:.1e} "
-        f"to {late:.1e}."
-    )
+    message = f"The global gradient norm fell {times(ratio)}, from {early:.1e} to {late:.1e}."
     evidence = {"early_norm": early, "late_norm": late, "ratio": ratio}
     step = began(history, history.steps[place], lambda trace: trace.global_norm, early / AFFECTED)
     details = tensors, message, _FALL_ADVICE, evidence, name
@@ -230,15 +233,15 @@ def _is_unlike_convergence(history: History, total: Floats, early: float) -> boo
     steps = history.steps
     middle = total[np.searchsorted(steps, (steps[0] + steps[-1]) // 2, side="right") - 1]
     # Near zero loss one easy batch can be very faint, so the last three steps must agree.
-    elapsed = steps[-3:] - steps[0]
-    fall = ((early / total[-3:]) ** (elapsed[-1] / elapsed)).min()
+    elapsed = steps[-END_RECORDS:] - steps[0]
+    fall = ((early / total[-END_RECORDS:]) ** (elapsed[-1] / elapsed)).min()
     steady = np.corrcoef(steps, np.log(total))[0, 1] <= -STEADY
     if steady and fall >= COLLAPSED and middle / total[-1] >= fall**STILL_FALLING:
         return "float64" not in history.dtypes
     place = start_of_streak(total * PLUNGE <= early, len(total))
     return bool(
-        5 <= place < len(total) - 1
-        and steps[place] - steps[place - 1] <= 10
+        FEWEST_RECORDS <= place < len(total) - 1
+        and steps[place] - steps[place - 1] <= PLUNGE_STEPS
         and total[:place].min() * AFFECTED >= early
         and total[place - 1] >= total[place] * PLUNGE
     )
