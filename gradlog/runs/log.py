@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import posixpath
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -117,15 +118,15 @@ class LogData(Generic[RunType]):
         intakes, left_out = self._folders.intakes, defaultdict(list)
         for name in sorted(intakes, key=by_name):
             if globs := suggested(intakes[name].unread_tags):
-                key = bool(intakes[name].run.span), " and ".join(map(repr, globs))
-                left_out[key].append(self.label_of(name))
-        for (is_rerun, patterns), labels in left_out.items():
+                flags = " ".join(f"--histograms {shlex.quote(glob)}" for glob in globs)
+                left_out[bool(intakes[name].run.span), flags].append(self.label_of(name))
+        for (is_rerun, flags), labels in left_out.items():
             what = "the rerun in" if is_rerun else "run"
             what = what if len(labels) == 1 else what.replace("run", "runs")
             shown = " What is shown was logged before." if is_rerun else ""
             yield (
-                f"{what} {listed(labels, MOST_NAMED)}: only plain histograms, which can be read as "
-                f"gradients with {patterns}.{shown}"
+                f"{what} {listed(labels, MOST_NAMED)}: only plain histograms, which {flags} reads "
+                f"as gradients.{shown}"
             )
 
     def _empty_roots(self) -> Iterator[str]:

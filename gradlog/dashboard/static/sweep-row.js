@@ -12,8 +12,8 @@ const figure = (value) =>
 /** The keys are those of a row from sweep.py. */
 export const FIGURES = {
   last_step: { label: "Last step", format: whole, about: "in the log" },
-  loss: { label: "Loss", format: figure, about: "last update" },
-  lr: { label: "Learning rate", format: figure, about: "last, top group" },
+  loss: { label: "Loss", format: figure, about: "last batch" },
+  lr: { label: "Learning rate", format: figure, about: "last, highest group" },
   norm: { label: "Gradient norm", format: figure, about: "last, all tensors" },
   clip_rate: { label: "Clipped", format: percent, about: "share of updates" },
 };

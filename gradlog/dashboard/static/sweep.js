@@ -8,9 +8,8 @@ import { filterNames } from "./rows.js";
 import { createRow, FIGURES } from "./sweep-row.js";
 
 const LEGEND =
-  "A norm is from before clipping, if the run has a trace of every update. Without one, the loss, " +
-  "the learning rate and the clipping are unknown. Each line has its own steps and log scale, and " +
-  "a red bar marks NaN or inf.";
+  "Norms are from before clipping, if the run has a trace of every update. Each line has its own " +
+  "steps and log scale, and a red bar marks NaN or inf.";
 
 /** Each figure sorts from its highest, which is NaN, and an unknown one is last either way. */
 function byFigure(key, sign) {

@@ -96,7 +96,7 @@ def test_sorting_puts_nan_highest_and_unknown_last_and_survives_a_reload(in_page
     names(in_page).to_have_text([FAST, SLOW])
     in_page.reload()
     expect(in_page.locator(".sweep h1")).to_have_text("2 of 5 runs")
-    expect(in_page.locator("[aria-sort=descending]")).to_have_text("Clipped")
+    expect(in_page.locator("[aria-sort=descending] button")).to_have_text("Clipped")
 
 
 def test_a_row_opens_its_run_and_a_finding_its_layer(in_page):
