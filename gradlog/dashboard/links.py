@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from gradlog.dashboard.columns import View
+from gradlog.diagnosis.carriers import shares_in
 from gradlog.diagnosis.finding import Finding
+from gradlog.wording import percent
 
 # The panel of the layer view that shows a kind of finding, if it is not the first.
 PANELS = {"starved": "slices", "imbalance": "losses"}
@@ -32,6 +34,27 @@ def row_of(finding: Finding, rows: Mapping[str, Sequence[str]]) -> View:
             if name in rows.get(metric, ()):
                 return {"layer": name, "metric": metric}
     return {}
+
+
+def other_places(finding: Finding, link: View, rows: Mapping[str, Sequence[str]]) -> View:
+    """What its card leads to besides its own `link`. The `rowless` tensors lead nowhere."""
+    shown = set(rows.get(link.get("metric", ""), ()))
+    return {
+        "carriers": [
+            {"name": name, "share": percent(share), "link": link | {"layer": name}}
+            for name, share in shares_in(finding.evidence).items()
+        ],
+        "repeats": [
+            {
+                "name": each.name,
+                "step": each.step,
+                "message": f"The gradient norm rose again, to {each.norm:.3g}.",
+                "link": link | {"layer": each.name, "step": each.step},
+            }
+            for each in finding.repeats
+        ],
+        "rowless": [name for name in finding.tensors if name not in shown],
+    }
 
 
 def _candidates(finding: Finding, gradients: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:

@@ -8,6 +8,7 @@ import { followPointer } from "./pointer.js";
 
 const HEIGHT = 16;
 const RADIUS = 5;
+const REPEAT_RADIUS = 3.5;
 
 /** Moves marks to the left until none covers another, or else to the right. */
 function spreadOut(marks) {
@@ -19,14 +20,23 @@ function spreadOut(marks) {
   }
 }
 
+const repeatsOf = ({ severity, repeats = [] }) =>
+  repeats.map((repeat) => ({ kind: "exploding", severity, ...repeat }));
+
 /** Each finding in view, the worst first. It has a `label` if that would cover no other mark. */
 function placeMarks({ notes, lanes, lead }) {
-  const marks = notes.findings.flatMap((finding) => {
-    const { axis } = lanes.find(({ model }) => model === finding.link.model) ?? lead;
-    return axis.holds(finding.step) ? [{ finding, x: axis.middle(finding.step) }] : [];
-  });
-  spreadOut(marks);
-  for (const mark of marks) {
+  const inView = (findings, radius) =>
+    findings.flatMap((finding) => {
+      const { axis } = lanes.find(({ model }) => model === finding.link.model) ?? lead;
+      const x = axis.middle(finding.step);
+      const mark = { finding, x, radius, left: x - radius, right: x + radius };
+      return axis.holds(finding.step) ? [mark] : [];
+    });
+  const firsts = inView(notes.findings, RADIUS);
+  spreadOut(firsts);
+  // There may be hundreds of later spikes, so those stay at their steps and get no label.
+  const marks = [...firsts, ...inView(notes.findings.flatMap(repeatsOf), REPEAT_RADIUS)];
+  for (const mark of firsts) {
     const label = kindLabel(mark.finding.kind);
     const length = label.length * CHARACTER + RADIUS;
     const sides = [
@@ -43,12 +53,12 @@ function placeMarks({ notes, lanes, lead }) {
   return marks;
 }
 
-function drawMark({ finding, x, label, anchor }) {
+function drawMark({ finding, x, radius, label, anchor }) {
   const beside = x + (anchor === "start" ? 1 : -1) * (RADIUS + 3);
   return svg(
     "g",
-    { class: `mark ${finding.severity}` },
-    svg("path", { d: `M${x - RADIUS},4h${2 * RADIUS}l${-RADIUS},9z` }),
+    { class: `mark ${finding.severity}${radius < RADIUS ? " repeat" : ""}` },
+    svg("path", { d: `M${x},13l${-radius},${-1.8 * radius}h${2 * radius}z` }),
     label && svg("text", { x: beside, y: 12, "text-anchor": anchor }, label),
   );
 }
