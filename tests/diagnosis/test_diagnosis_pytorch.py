@@ -1,5 +1,7 @@
 """Findings on real training runs. `python -m benchmarks.diagnosis` repeats them over more seeds."""
 
+import re
+
 import pytest
 
 from tests.support import traced_runs
@@ -7,6 +9,9 @@ from tests.support.judging import alarms, findings_of, is_found
 from tests.support.trainings import FAULTS, HEALTHY
 
 pytestmark = pytest.mark.slow
+
+# One with a plural, "1 times" among them, and a word that is doubled, as in "experts of experts".
+CLUMSY = re.compile(r"(?<![\d.,])(?<!step )1 (?!is|has|was)[a-z]+s\b|\b([a-z]{3,}) (of |in )?\1\b")
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -25,6 +30,7 @@ def test_a_healthy_run_of_five_steps_raises_no_warning(tmp_path, name):
 def test_a_planted_fault_is_one_alarm_at_its_layer_and_step(tmp_path, name):
     for findings in findings_of(FAULTS[name].case, tmp_path):
         assert is_found(FAULTS[name], findings), findings
+        assert not any(CLUMSY.search(each.message) for each in findings), findings
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_runs_that_all_link_to_each_other_are_listed_in_bounded_time(tmp_path):
         for other in names:
             os.symlink(f"../{other}", tmp_path / name / f"to_{other}")
     log = read(tmp_path)
-    assert (list(log), len(log.links)) == (sorted(names), 12 * 11)
+    assert (list(log), len(log.links)) == (names, 12 * 11)
 
 
 def test_a_directory_that_adds_no_run_is_a_problem(tmp_path):

@@ -202,7 +202,8 @@ def test_rows_wait_for_a_later_copy_of_their_names(tmp_path):
     events = events_of(60, 1)
     log = read_bytes(tmp_path, *events[2:10])
     assert log.runs == {}
-    assert log.problems == ["run .: no batch names the tensors of 8 rows of the trace"]
+    unnamed = "no batch names the tensors of 8 rows of the trace"
+    assert log.problems == [f"run {tmp_path.name}: {unnamed}"]
     append(log.files[0], *events[10:])
     assert log.refresh()
     assert (log["."].trace.steps.tolist(), log.problems) == (list(range(2, 60)), [])
