@@ -42,7 +42,7 @@ class GradLogger:
         guard: Check each layer for NaN and inf on every step, and name the one that made them.
         trace: Keep every update's norms before clipping, its loss and its learning rates.
         tags: What TensorBoard's own tabs show: "all", or families such as ["gradients"]. None
-            writes all but "grad_norm", a scalar for each tensor, and "details" of the whole model.
+            leaves out "grad_norm", and has the loss and the norm ("overview") of "gradlog".
         slices: Also log the norms of slices: {glob: axis} or {glob: (axis, parts)}. "auto" slices
             stacked expert weights by expert, and None nothing.
         on_finding: Called with each new warning or error, on the training thread, after an update.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 HISTOGRAMS = frozenset({"gradients", "weights", "activation_gradients"})
-# The loss and the norm, and the other scalars under `gradlog/`.
-OVERVIEW, DETAILS = "gradlog", "details"
+# The loss and the norm, and all the scalars under `gradlog/`.
+OVERVIEW, DETAILS = "overview", "gradlog"
 FAMILIES = (
     "gradients",
     "weights",

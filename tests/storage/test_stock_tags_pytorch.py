@@ -41,7 +41,7 @@ def test_two_scalars_by_default_and_the_others_on_request(tmp_path):
     assert scalars(tmp_path / "all") == {"loss", *OVERVIEW, *details, *norms}
 
 
-@pytest.mark.parametrize(("tags", "shown"), [(None, "ab"), ("details", "abcd")])
+@pytest.mark.parametrize(("tags", "shown"), [(None, "ab"), ("gradlog", "abcd")])
 def test_models_after_the_second_are_details(tmp_path, tags, shown):
     for name in "abcd":
         net = mlp()

@@ -235,7 +235,7 @@ RUNS = {
         "fsdp2_absentee": (fsdp2, {"trace": False, **MERGE}, [0]),
         "fsdp2_dead_writer": (fsdp2, MERGE, None),
         "tensor_parallel": (tensor_parallel, MERGE, None),
-        "partial": (partial, {"tags": ["gradients", "details"], **MERGE}, None),
+        "partial": (partial, {"tags": ["gradients", "gradlog"], **MERGE}, None),
         "partial_alone": (partial, {}, [0]),
         "pipeline": (pipeline, {}, None),
         "pipeline_all_ranks": (pipeline, MERGE, None),

@@ -18,7 +18,7 @@ FORGIVEN, TOO_MANY = 0.1, 10
 _REMEMBERED = 256
 
 SKIPPED_UPDATE = "That update was skipped."
-_FEW_ADVICE = "Nothing, while they are few. keep_batches=True saves their batches."
+_FEW_ADVICE = "Nothing, while they are few. Under keep_batches=True, run.batches has their batches."
 _MANY_ADVICE = (
     "Skipping hides a fault that does not pass. Look at those batches with keep_batches=True. If "
     "they are sound, go back to a checkpoint and lower the learning rate."

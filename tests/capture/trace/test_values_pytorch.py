@@ -366,7 +366,7 @@ def tags_in(logdir):
 
 
 def test_the_stock_scalars_have_a_point_for_each_update(tmp_path):
-    trace = traced(tmp_path, {"tags": "details"}, clip="norm")
+    trace = traced(tmp_path, {"tags": "gradlog"}, clip="norm")
     points = [(e.step, v.tag, v.simple_value) for e in events(tmp_path) for v in e.summary.value]
     for tag, values in {
         "loss": trace.loss,
@@ -394,6 +394,7 @@ def test_the_stock_scalars_have_a_point_for_each_update(tmp_path):
         ),
         (["gradients", "update_ratio"], {"gradients", "update_ratio"}),
         ("gradlog", {"gradlog"}),
+        ("overview", {"gradlog"}),
         ([], set()),
     ],
 )
