@@ -126,6 +126,12 @@ def rows_in(steps: Ints, window: Window) -> slice:
     return slice(first, max(first, int(np.searchsorted(steps, window[1], "right"))))
 
 
+def reaching_back(steps: Ints, window: Window) -> Window:
+    """Widened to the last of `steps` before it, which is drawn as far as the next."""
+    before = int(np.searchsorted(steps, window[0], "right"))
+    return (float(steps[before - 1]), window[1]) if before else window
+
+
 def narrow(values: NDArray[Any]) -> NDArray[np.float32]:
     """As float32, in which a tiny value must not pass for zero, nor a huge one for inf."""
     sizeable = (values > 0) & (values < np.inf)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gradlog.dashboard.columns import Cells, Columns, View, Window, rows_in
+from gradlog.dashboard.columns import Cells, Columns, View, Window, reaching_back, rows_in
 from gradlog.dashboard.model import Model
 from gradlog.dashboard.story import Line
 from gradlog.format.record import GRADIENT, UPDATE
@@ -26,11 +26,14 @@ def layer(model: Model, kind: str, name: str, window: Window, most: int, most_fi
     figures = {metric: model.records.of_tensor(metric, kind, name) for metric in FIGURES}
     figures["update_ratio"] = model.records.of_tensor("update_ratio", UPDATE, name)
     figures["step"] = model.records.steps.astype(np.float64)
-    kept = _extreme_rows(model, figures, window, most_figures)
+    if kind == GRADIENT:
+        figures["clipped"] = model.clipped.astype(np.uint8)
+    drawn = model.records.drawn(kind)
+    logged = reaching_back(model.records.steps[drawn], window)
+    kept = _extreme_rows(model, figures, logged, most_figures)
 
     exponents, counts = model.records.octaves(kind, name)
-    drawn = model.records.drawn(kind)
-    columns = Columns(model.records.steps[drawn], window, most, model.alone)
+    columns = Columns(model.records.steps[drawn], logged, most, model.alone)
     shares = columns.highest((counts / np.fmax(figures["count"], 1)[:, None])[drawn])
     view = {
         "exponent": int(exponents[0]) if len(exponents) else 0,
@@ -41,7 +44,7 @@ def layer(model: Model, kind: str, name: str, window: Window, most: int, most_fi
     }
     if kind == GRADIENT:
         view["traced"] = _traced(model, name, window, most)
-        view["slices"] = _slices(model, name, window, most)
+        view["slices"] = _slices(model, name, logged, most)
         view["losses"] = [line.view(window, most, model.alone) for line in _losses(model, name)]
     return view
 

@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from gradlog.dashboard.columns import Cells, Window
+from gradlog.dashboard.columns import Cells, Window, reaching_back
 from gradlog.dashboard.records import SHOWN_KINDS, Records, grid_of, places_of
 from gradlog.dashboard.traced import Settled, TracedNorms, overflowed
 from gradlog.format.record import ACTIVATION, ATTENTION, GRADIENT, OUTPUT, UPDATE, WEIGHT
 from gradlog.runs.grid import merged_order
 from gradlog.runs.run import RunData
-from gradlog.runs.trace import Mask, Trace
+from gradlog.runs.trace import CLIPPED_BELOW, Mask, Trace
 
 # Each metric's kind of tensor and statistic. static/metrics.js has their labels.
 METRICS = {
@@ -52,17 +52,21 @@ class Model:
         self._run, self._models, self._marked = run, models, marked
         is_whole = len(models) == len(models_of(run))
         self.trace: Trace = run.trace if is_whole else run.trace.of_model(models[0])
-        self._settled: Settled | None = None
-        if len(self.trace) * len(self.trace.names) > LONG_TRACE:
-            settled = earlier._settled if earlier else None
-            self._traced = TracedNorms(self.trace, self.alone, settled)
-            self._settled = self._traced.settled()
+        self._earlier = earlier._settled() if earlier else None
+        self._is_long = len(self.trace) * len(self.trace.names) > LONG_TRACE
+        if self._is_long:
+            self._traced = self._summarised()
+
+    def _settled(self) -> Settled | None:
+        """What has been read of the trace, by this model or by those of earlier revisions."""
+        return self._traced.settled() if "_traced" in vars(self) else self._earlier
 
     def release(self) -> None:
         """Frees the arrays kept for the next view, except for the summary of a long trace."""
         vars(self).pop("records", None)
-        if self._settled is None:
+        if not self._is_long:
             vars(self).pop("_traced", None)
+            self._earlier = None
 
     @cached_property
     def records(self) -> Records:
@@ -70,7 +74,11 @@ class Model:
 
     @cached_property
     def _traced(self) -> TracedNorms:
-        return TracedNorms(self.trace, self.alone)
+        return self._summarised()
+
+    def _summarised(self) -> TracedNorms:
+        earlier, self._earlier = self._earlier, None
+        return TracedNorms(self.trace, self.alone, earlier)
 
     @property
     def last(self) -> int:
@@ -88,6 +96,22 @@ class Model:
         logged = self.records.steps[self.records.nonfinite(GRADIENT).any(axis=1)]
         first = sorted([*traced[:1].tolist(), *logged[:1].tolist()])[:1]
         return list(dict.fromkeys([*first, *self._marked]))
+
+    @cached_property
+    def clipped(self) -> Mask:
+        """Which logged steps have gradients that clipping had changed when they were read."""
+        trace, records = self.trace, self.records
+        is_cut = trace.clip < CLIPPED_BELOW
+        clipped = np.isin(records.steps, trace.steps[is_cut])
+        # With a NaN the factor is unknown, and clipping carries the NaN to every tensor.
+        spoilt = np.isin(records.steps, trace.steps[trace.any_nonfinite])
+        if is_cut.any():
+            clipped |= spoilt
+        elif spoilt.any():
+            first = trace.at_steps(records.steps[spoilt][:1]).nonfinite.any(axis=0)
+            is_spread = records.nonfinite(GRADIENT)[spoilt][0].sum() > first.sum()
+            clipped |= spoilt & is_spread
+        return np.asarray(clipped & (records.moments != "backward"))
 
     def names(self, kind: str) -> list[str]:
         """The tensors of which a record or the trace has a value."""
@@ -109,7 +133,8 @@ class Model:
         untraced = self.untraced[:, None] | ~np.isin(recorded, self.trace.names)
         if untraced.any():
             logged = self.logged(metric, window, most, untraced).series(places_of(names, recorded))
-            cells = Cells.joined([cells, logged]).reduced(window, most, self.alone)
+            cells = Cells.joined([cells, logged])
+            cells = cells.reduced(reaching_back(cells.firsts, window), most, self.alone)
         return cells.narrowed()
 
     def logged(self, metric: str, window: Window, most: int, shown: Mask | None = None) -> Cells:
@@ -122,10 +147,12 @@ class Model:
         else:
             cells = Cells.of(steps, np.where(shown, values, np.nan), nonfinite & shown)
             cells = cells.at(np.flatnonzero(shown.any(axis=1)))
-        return cells.reduced(window, most, self.alone).narrowed()
+        return cells.reduced(reaching_back(cells.firsts, window), most, self.alone).narrowed()
 
     def traced(self, metric: str, names: list[str], window: Window, most: int) -> Cells:
         """One of TRACED_METRICS before clipping. An RMS needs a record, for the tensor's size."""
+        if window[0] <= self.last:
+            window = reaching_back(self.trace.steps, window)
         norms = self._traced.within(window, most)
         cells = norms.change if metric == "change" else norms.norm
         cells = cells.series(places_of(names, self.trace.names))

@@ -48,6 +48,8 @@ def _paragraphs(runs: Sequence[DiagnosedRun]) -> Iterator[str]:
         found = counted(len(run.findings), "finding") if run.findings else "no findings"
         earlier = run.attempt.number - 1
         restarted = f"; {counted(earlier, 'earlier attempt')}" if earlier else ""
+        if run.attempt.abandoned:
+            restarted = f"; this is {run.attempt}"
         yield f"<p>{escape(f'Run {run.label}: {found}; {scope(run)}{restarted}.')}</p>"
     yield from _rest(runs, "run")
     if not runs:

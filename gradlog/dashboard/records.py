@@ -104,6 +104,11 @@ class Records:
         return np.array([self._notes[step].loss_scale for step in self.steps.tolist()])
 
     @cached_property
+    def moments(self) -> NDArray[np.str_]:
+        """By `steps`: when the gradients were read, as the records' `when` says."""
+        return np.array([self._notes[step].when for step in self.steps.tolist()], str)
+
+    @cached_property
     def sizes(self) -> dict[str, float]:
         """Each gradient's number of elements."""
         counts = np.fmax.reduce(self.stat("count", GRADIENT), axis=0, initial=1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ class Settled(NamedTuple):
 
     prefix: Prefix
     norms: Norms
+    recent: dict[tuple[Window, int], Norms]  # the last views of windows among those updates
 
 
 def change(norms: Floats) -> Floats:
@@ -62,14 +62,15 @@ class TracedNorms:
     """Each tensor's norm before clipping and its change, by `trace.names`."""
 
     def __init__(self, trace: Trace, alone: Sequence[int], earlier: Settled | None = None) -> None:
-        self._trace, self._alone, self._earlier = trace, alone, earlier
-        self._recent: dict[tuple[Window, int], Norms] = {}
+        self._trace, self._alone = trace, alone
+        if earlier is not None and not trace.starts_with(earlier.prefix):
+            earlier = None
+        self._recent: dict[tuple[Window, int], Norms] = dict(earlier.recent) if earlier else {}
+        self.summary = (
+            self._extended(earlier) if earlier else self._read(ALL_STEPS, SUMMARY_COLUMNS)
+        )
 
-    @cached_property
-    def summary(self) -> Norms:
-        earlier, self._earlier = self._earlier, None
-        if earlier is None or not self._trace.starts_with(earlier.prefix):
-            return self._read(ALL_STEPS, SUMMARY_COLUMNS)
+    def _extended(self, earlier: Settled) -> Norms:
         steps = self._trace.steps
         most = math.ceil(SUMMARY_COLUMNS * (1 - earlier.prefix.updates / (len(steps) + 1)))
         added = self._read((earlier.norms.norm.lasts.max(initial=steps[0] - 1) + 1, math.inf), most)
@@ -78,13 +79,16 @@ class TracedNorms:
             return both
         return Norms(*(cells.reduced(ALL_STEPS, SUMMARY_COLUMNS, self._alone) for cells in both))
 
-    def settled(self) -> Settled:
+    def settled(self) -> Settled | None:
         steps, firsts = self._trace.steps, self.summary.norm.firsts
+        if not len(firsts):
+            return None
         end = steps[max(len(steps) - UNSETTLED_UPDATES, 0)]
         columns = max(int(np.searchsorted(firsts, end, "right")) - 1, 0)
         updates = int(np.searchsorted(steps, firsts[columns])) if columns else 0
         norms = Norms(*(cells.at(slice(columns)) for cells in self.summary))
-        return Settled(self._trace.prefix(updates), norms)
+        recent = {key: view for key, view in self._recent.items() if key[0][1] < steps[updates]}
+        return Settled(self._trace.prefix(updates), norms, recent)
 
     def within(self, window: Window, most: int) -> Norms:
         """The last two answers are kept, since a view asks for its window and its picked step."""

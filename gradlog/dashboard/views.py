@@ -7,6 +7,7 @@ import json
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gradlog.dashboard import links, setups
@@ -14,7 +15,9 @@ from gradlog.dashboard.batches import batches
 from gradlog.dashboard.columns import View, Window
 from gradlog.dashboard.layer import layer
 from gradlog.dashboard.model import METRICS, Model, models_of
-from gradlog.dashboard.overlay import overlay
+from gradlog.dashboard.overlay import model_of, overlay
+from gradlog.dashboard.reach import brief_records
+from gradlog.dashboard.records import SHOWN_KINDS
 from gradlog.dashboard.story import norm_by_columns, story
 from gradlog.diagnosis.diagnosed import DiagnosedRun
 from gradlog.diagnosis.finding import SEVERITIES, Finding
@@ -74,16 +77,37 @@ class RunViews:
     def outline(self) -> View:
         """The models, the user's scalars, the word for an empty cell, and why a metric has none."""
         models = [
-            {"name": name, "last": model.last, "has_batches": bool(model.trace.batch.any())}
+            {
+                "name": name,
+                "last": model.last,
+                "has_batches": bool(model.trace.batch.any()),
+                "has_trace": len(model.trace) > 0,
+                "moments": np.unique(model.records.moments).tolist(),
+                "brief": brief_records(model.records, model.trace),
+            }
             for name, model in self.models.items()
         ]
         missing = "unknown" if self.run.from_histograms else "not logged"
         return {
             "models": models,
             "scalars": self.run.scalar_tags,
+            "scalar_models": list(map(self._model_of, self.run.scalar_tags)),
+            "formats": self._formats(),
             "missing": missing,
             "reasons": {"output": list(names_by_reason(self.run.skipped_of(OUTPUT)))},
         }
+
+    def _formats(self) -> list[str]:
+        """The number formats in the run. Where no output tells, a loss scale stands for float16."""
+        dtypes = {kind: self.run.dtypes_of(kind).values() for kind in SHOWN_KINDS}
+        formats = {dtype for own in dtypes.values() for dtype in own if dtype}
+        if not dtypes[OUTPUT] and any(notes.loss_scale != 1 for notes in self.run.notes):
+            formats.add("float16")
+        return sorted(formats)
+
+    def _model_of(self, tag: str) -> str:
+        first, *others = self.models
+        return model_of(self.run.scalar_points(tag), self.models) if others else first
 
     def notes(self) -> View:
         """The findings, what they rest on, the setups in brief, and what was skipped, by reason."""
@@ -149,8 +173,10 @@ class RunViews:
         return story(self.models[model], window, most)
 
     def scalar(self, tag: str, window: Window, most: int) -> View:
-        longest = max(self.models.values(), key=lambda model: model.last)
-        return overlay(self.run.scalar_points(tag), longest).view(window, most, self._marked)
+        name = self._model_of(tag)
+        label = f"steps of {name}" if name and len(self.models) > 1 else ""
+        line = overlay(self.run.scalar_points(tag), self.models[name], label)
+        return line.view(window, most, self._marked)
 
     def flow(self, metric: str, window: Window, most: int, model: str | None = None) -> View:
         """A model's heat map, in at most `most` columns.

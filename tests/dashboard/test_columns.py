@@ -93,8 +93,9 @@ def test_the_heat_map_is_the_same_from_the_summary_and_the_rows(tmp_path, monkey
         check_columns(views.flow(metric, window, 50, ""), np.arange(3000), values, window, 50)
 
 
-def test_a_long_trace_that_grows_is_not_read_again_unless_it_was_rolled_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "LONG_TRACE", 0)
+@pytest.mark.parametrize("long", [0, model.LONG_TRACE])
+def test_a_growing_trace_is_not_read_again_unless_it_was_rolled_back(tmp_path, monkeypatch, long):
+    monkeypatch.setattr(model, "LONG_TRACE", long)
     monkeypatch.setattr(traced, "SUMMARY_COLUMNS", 60)
     rows_read, change = [], traced.change
     monkeypatch.setattr(traced, "change", lambda rows: rows_read.append(len(rows)) or change(rows))
@@ -106,6 +107,7 @@ def test_a_long_trace_that_grows_is_not_read_again_unless_it_was_rolled_back(tmp
         log.refresh()
         rows_read.clear()
         views = RunViews(log["."], views)
+        views.flow("norm", ALL_STEPS, 20, "")
         assert (sum(rows_read) < 4200) == (factor == 1)
         for metric, values in {"norm": norms, "change": change(norms)}.items():
             view = views.flow(metric, ALL_STEPS, 20, "")

@@ -50,6 +50,10 @@ export function addressOf(host) {
       host.history[method](host.history.state, "", next);
       actWritten = currentAct();
     },
+    /** Writes what the user did not choose, which gives Back nothing to undo. */
+    amend(view) {
+      host.history.replaceState(host.history.state, "", url(view));
+    },
     onChange(listener) {
       host.addEventListener("hashchange", () => {
         actWritten = undefined;
@@ -60,4 +64,10 @@ export function addressOf(host) {
 }
 
 /** For a notebook's frame, which has no address. */
-export const NO_ADDRESS = { url: () => "#", read: () => ({}), write() {}, onChange() {} };
+export const NO_ADDRESS = {
+  url: () => "#",
+  read: () => ({}),
+  write() {},
+  amend() {},
+  onChange() {},
+};

@@ -64,7 +64,8 @@ export function mount(sourceOf, address) {
   }
 
   function change(patch) {
-    return go({ ...view, ...patch });
+    // Picking a layer opens the layer view again.
+    return go({ ...view, ...("layer" in patch && { closed: undefined }), ...patch });
   }
 
   async function open(place) {
@@ -94,7 +95,7 @@ export function mount(sourceOf, address) {
   async function showLayer() {
     if (!drawn.scene) return;
     charts.seekLayer();
-    await change({ toggled: reveal(drawn.scene.names, view, view.layer) });
+    await change({ toggled: reveal(drawn.scene.names, view, drawn.scene.view.layer) });
     charts.element.scrollIntoView({ block: "nearest" });
   }
 
@@ -127,9 +128,11 @@ export function mount(sourceOf, address) {
       if (ticket !== updates) return;
       drawn = { ...loaded, log };
       // The first choice stays, even if more runs come or another has worse findings.
+      const asked = address.url(view);
       if (drawn.table) view.table = "runs";
       view.run ??= drawn.scene?.view.run;
       view.versus ??= drawn.scene?.view.versus;
+      if (address.url(view) !== asked) address.amend(view);
       banner.report(null);
       draw();
       app.ariaBusy = !drawn.scene;
@@ -148,7 +151,7 @@ export function mount(sourceOf, address) {
       placeholder.element.hidden = Boolean(scene || table);
       if (!log) return;
       learnLabels(withAttempts(log.runs), runs);
-      notices.draw(table || loading?.first ? {} : view, log.runs, runs);
+      notices.draw(table || loading?.first ? {} : view, log.runs, table ? log.runs : runs);
       if (scene) drawScene(scene, log);
       else if (table) sweep.draw(table, view, log, source.live);
       else placeholder.draw(log, loading, readingOf(view).histograms);

@@ -27,7 +27,7 @@ export function attemptList(run, shown, { show, linkTo }) {
     return html(
       "li",
       { "aria-current": shown.includes(name) && "true" },
-      html("b", {}, name === run.name ? "Latest" : `Attempt ${attempt.number}`),
+      html("b", {}, attempt.abandoned ? `Attempt ${attempt.number}` : "Latest"),
       (name !== shown[0] || shown.length > 1) && action("Open", { run: name, versus: "" }),
       !shown.includes(name) && action("Compare", { run: shown[0], versus: name }),
       described(attempt),

@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import { counted, number, whole } from "./format.js";
-import { runLabel } from "./labels.js";
+import { shortRunLabel } from "./labels.js";
 
 // A batch that was seen has NaN for its magnitude only if it held one.
 const magnitude = (value) =>
@@ -21,7 +21,7 @@ export function pickedBatches(tracks) {
     lanes
       .filter(({ batches }) => batches)
       .map(({ model, step, batches }) => ({
-        whose: [tracks.length > 1 && runLabel(run.name), model].filter(Boolean).join(", "),
+        whose: [tracks.length > 1 && shortRunLabel(run.name), model].filter(Boolean).join(", "),
         step,
         ...figuresOf(batches, step),
       })),

@@ -77,7 +77,7 @@ export function paintCells(canvas, width, height, series, scale) {
         const { timeline } = series[member];
         const colour =
           value === 0 && scale.log ? ZERO : colours[Math.round(scale.place(value) * 255)];
-        for (let x = timeline.left(slot); x < timeline.left(slot + 1); x++) {
+        for (let x = timeline.left(slot); x < timeline.right(slot); x++) {
           if (!(value > highest[x])) continue;
           highest[x] = value;
           pixels[y * width + x] = value === Infinity ? NONFINITE[+((x + y) % 6 === 0)] : colour;

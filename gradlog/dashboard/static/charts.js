@@ -1,10 +1,13 @@
 // The charts that share the step axis.
 
-import { html } from "./dom.js";
+import { mapCaption, storyCaption } from "./captions.js";
+import { fill, html } from "./dom.js";
+import { showsLayer } from "./fields.js";
 import { createHeatmap } from "./heatmap.js";
 import { handleKey } from "./keyboard.js";
 import { layOut, pickOf } from "./lanes.js";
 import { createLayerView } from "./layer.js";
+import { limitsOf } from "./limits.js";
 import { watchPointer } from "./pointer.js";
 import { reveal } from "./rows.js";
 import { drawStory } from "./story.js";
@@ -14,11 +17,14 @@ import { Timeline } from "./timeline.js";
 export function createCharts({ change, filter, follow, linkTo }) {
   const ruler = html("div", { class: "tracks" });
   const strips = html("div");
+  const [above, below] = [html("p", { class: "caption" }), html("p", { class: "caption" })];
   const story = html(
     "div",
     { class: "story", role: "group", "aria-label": "The run over its steps" },
     ruler,
+    above,
     strips,
+    below,
   );
   const heatmap = createHeatmap(story, { change, pick });
   const layerView = createLayerView({ change, pick, close: closeLayer });
@@ -29,8 +35,8 @@ export function createCharts({ change, filter, follow, linkTo }) {
   });
   let scene;
 
-  function pick(lane, step, layer = scene.view.layer) {
-    change({ layer, ...pickOf(scene, lane, step) });
+  function pick(lane, step, layer) {
+    change({ ...(layer !== undefined && { layer }), ...pickOf(scene, lane, step) });
   }
 
   /** Opens a finding's layer and step, and leaves the zoom as it is. */
@@ -49,7 +55,7 @@ export function createCharts({ change, filter, follow, linkTo }) {
 
   function closeLayer() {
     if (layerView.element.contains(document.activeElement)) heatmap.focusRow(scene.view.layer);
-    change({ layer: undefined, step: undefined, model: undefined });
+    change({ closed: 1 });
   }
 
   /** The width of each run's chart. */
@@ -79,11 +85,15 @@ export function createCharts({ change, filter, follow, linkTo }) {
 
     draw(next) {
       scene = next;
-      layerView.element.hidden = scene.view.layer === undefined;
+      layerView.element.hidden = !showsLayer(scene.view);
+      element.classList.toggle("has-limits", limitsOf(scene).length > 0);
       layOutSteps();
+      fill(above, storyCaption(scene));
+      fill(below, mapCaption(scene));
       drawStory(strips, scene, { pick, open, follow, linkTo });
-      heatmap.draw(scene);
+      // The rows get the height that the layer view leaves.
       if (!layerView.element.hidden) layerView.draw(scene);
+      heatmap.draw(scene);
       refreshPointer();
     },
   };

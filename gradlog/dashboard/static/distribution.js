@@ -1,25 +1,13 @@
-// One tensor's magnitudes over time, on a log axis that marks where fp16 and fp8 run out.
+// One tensor's magnitudes over time, on a log axis that can mark where a number format runs out.
 
 import { AXIS_HEIGHT, gridLines, linePath, stepMarker, stepTicks } from "./axis.js";
 import { html, svg } from "./dom.js";
-import { EXACT, recordLines, recordsBySlot, recordsOf, rmsOf, tracedLines } from "./figures.js";
+import { EXACT, recordsBySlot, recordsOf, rmsOf, stepLines } from "./figures.js";
 import { whole } from "./format.js";
 import { swatch } from "./legend.js";
 import { drawLine, nearestPoint, valuesOf } from "./lines.js";
 import { logScale } from "./scales.js";
 import { Timeline } from "./timeline.js";
-
-// The smallest positive and the largest value of each format. fp8 e5m2 ends at 57,344, which on
-// this axis is where fp16 does.
-const FLOORS = [
-  ["fp8 e4m3 min", 2 ** -9],
-  ["fp8 e5m2 min", 2 ** -16],
-  ["fp16 min", 2 ** -24],
-];
-const CEILINGS = [
-  ["fp16 max", 65504],
-  ["fp8 e4m3 max", 448],
-];
 
 const STRIP = 10; // NaN and inf have a strip above the axis, and zero one below
 const GAP = 5;
@@ -32,19 +20,20 @@ function tracedRms({ traced, lane }) {
   return traced?.size ? [{ ...rmsOf(traced), lane, colour: "colour1" }] : [];
 }
 
-/** One axis for all the runs' layers, wide enough to show the formats' lower limits. */
-function magnitudeAxis(layers, height) {
+/** One axis for all the runs' layers, wide enough to show the lower of the `limits`. */
+function magnitudeAxis(layers, height, limits) {
   const sizes = layers.flatMap((layer) => [...layer.figures.absmax, ...valuesOf(tracedRms(layer))]);
   const ends = [
     ...layers.flatMap(({ exponent, octaves }) => (octaves ? [exponent, exponent + octaves] : [])),
     ...new Set(sizes.filter((size) => size > 0).map((size) => Math.floor(Math.log2(size)))),
+    ...limits.filter(([, limit]) => limit < 1).map(([, limit]) => Math.log2(limit)),
   ];
-  const [low, high] = [Math.min(...ends, -24) - 1, Math.max(...ends, -9) + 2];
+  const [low, high] = ends.length ? [Math.min(...ends) - 2, Math.max(...ends) + 3] : [-10, 1];
   const scale = logScale(low * Math.log10(2), high * Math.log10(2));
   const [top, bottom] = [STRIP + GAP, height - AXIS_HEIGHT - STRIP - GAP];
   const at = (place) => bottom - place * (bottom - top);
   const ticks = scale
-    .ticks((bottom - top) / 24)
+    .ticks((bottom - top) / 16)
     .map(({ place, label }) => ({ y: at(place), label }));
   return {
     height,
@@ -52,7 +41,7 @@ function magnitudeAxis(layers, height) {
     bottom,
     ticks,
     y: (magnitude) => at(scale.place(magnitude)),
-    limits: [...CEILINGS, ...FLOORS].filter(([, limit]) => limit < 2 ** high),
+    limits: limits.filter(([, limit]) => limit < 2 ** high),
     labels: [
       { y: STRIP / 2, label: "NaN, inf" },
       ...ticks.filter(({ y }) => y > top + 4 && y < bottom - 4),
@@ -90,7 +79,7 @@ function paint(canvas, layer, timeline, axis, records) {
   );
   const fullest = layer.shares.reduce((most, share) => (share > most ? share : most), 0);
   const unknown = timeline.map((slot) => {
-    const [left, width] = [timeline.left(slot), timeline.left(slot + 1) - timeline.left(slot)];
+    const [left, width] = [timeline.left(slot), timeline.right(slot) - timeline.left(slot)];
     // Even one element leaves a trace.
     const block = (colour, share, top, height) => {
       if (!(share > 0)) return;
@@ -130,8 +119,7 @@ function limitNames({ limits, y }) {
 function chart(layer, axis) {
   const { lane } = layer;
   const timeline = new Timeline(layer, lane);
-  const all = recordsOf(layer);
-  const records = recordsBySlot(all, timeline);
+  const records = recordsBySlot(recordsOf(layer), timeline);
   const traced = tracedRms(layer);
   const canvas = html("canvas");
   const unknown = paint(canvas, layer, timeline, axis, records).join("");
@@ -166,14 +154,10 @@ function chart(layer, axis) {
     const point = nearestPoint(traced, axis.y, x, y);
     const recorded = records[timeline.slotAt(x)];
     const step = point?.distance < REACH || !recorded ? point?.step : recorded.step;
-    const record = all.find((one) => one.step === step);
-    const lines = [
-      record ? recordLines(record, EXACT) : [],
-      tracedLines(layer, step, EXACT, record),
-    ];
-    return step === undefined
-      ? undefined
-      : { step, steps: `step ${whole(step)}`, lines: lines.flat() };
+    if (step === undefined) return undefined;
+    // The picked step is known exactly even in a page that has merged it with others.
+    const known = step === lane.step ? (layer.exact ?? layer) : layer;
+    return { step, steps: `step ${whole(step)}`, lines: stepLines(known, lane, step, EXACT) };
   }
   return { element, at };
 }
@@ -181,8 +165,11 @@ function chart(layer, axis) {
 export const MAGNITUDES = {
   title: "Magnitudes",
   has: (layer) => !layer.sample,
-  draw(layers, height) {
-    const axis = magnitudeAxis(layers, height);
+  axis: "Magnitude",
+  caption: "of the elements",
+  followsClipping: true,
+  draw(layers, height, limits) {
+    const axis = magnitudeAxis(layers, height, limits);
     return {
       chart: (layer) => chart(layer, axis),
       labels: axis.labels,

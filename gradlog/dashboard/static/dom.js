@@ -36,18 +36,3 @@ export function whenChanged(draw) {
     drawn = key;
   };
 }
-
-/** A name that is cut at its start when it does not fit, since its end says the most. */
-export function nameText(name) {
-  return html("span", { class: "name" }, html("bdi", { dir: "ltr" }, name));
-}
-
-/** A whole name, in which the prefix that it shares with its neighbours is the first to be cut. */
-export function pathText(prefix, own) {
-  return html(
-    "span",
-    { class: "path", style: `--own:${own.length}` },
-    html("span", {}, prefix),
-    own,
-  );
-}

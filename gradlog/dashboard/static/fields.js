@@ -13,6 +13,9 @@ const list = {
 /** The change of a view that undoes any zoom. */
 export const ALL_STEPS = { from: undefined, to: undefined };
 
+/** Closing the layer view leaves its layer picked. */
+export const showsLayer = ({ layer, closed }) => layer !== undefined && !closed;
+
 export const FIELDS = {
   histograms: list,
   join: integer,
@@ -24,6 +27,7 @@ export const FIELDS = {
   metric: text,
   filter: text,
   layer: text,
+  closed: integer,
   fold: text,
   step: integer,
   model: text,
@@ -33,4 +37,5 @@ export const FIELDS = {
   scalars: list,
   ratio: text,
   panel: text,
+  limits: text,
 };

@@ -1,10 +1,12 @@
 // The heat map: a row of text and one canvas a run for each tensor or folded group.
 
+import { lacksUnclipped } from "./captions.js";
 import { cellAt, paintCells } from "./cells.js";
-import { fill, html, pathText, whenChanged } from "./dom.js";
+import { fill, html, whenChanged } from "./dom.js";
 import { counted, stepRange } from "./format.js";
 import { runLabel } from "./labels.js";
 import { describeCell, reasonsFor } from "./metrics.js";
+import { pathText } from "./paths.js";
 import { followPointer } from "./pointer.js";
 import { placeRows, toggle } from "./rows.js";
 
@@ -54,7 +56,7 @@ export function createHeatmap(story, { change, pick }) {
         // Dragging across a name selects it, and opens nothing.
         onclick: (event) => (event.detail === 0 || getSelection().isCollapsed) && activate(),
       },
-      pathText(row.name.slice(0, row.inherited), row.name.slice(row.inherited)),
+      pathText(row.name, row.inherited, row.group),
       row.group && html("small", {}, counted(row.count, "tensor")),
     );
   }
@@ -72,10 +74,13 @@ export function createHeatmap(story, { change, pick }) {
       describe(x, y) {
         const { name, series, slot, cell } = locate(x, y);
         const steps = cell && stepRange(...series.timeline.steps(slot));
+        const { metric } = scene;
+        const isLate = metric.traced && series && lacksUnclipped(series.lane);
+        const label = isLate ? `${metric.label} after clipping` : metric.label;
         return {
           title: name,
           subtitle: [runLabel(scene.tracks[side].run.name), steps].filter(Boolean).join(", "),
-          lines: describeCell(cell, scene.metric, scene.tracks[side].missing),
+          lines: describeCell(cell, { ...metric, label }, scene.tracks[side].missing),
         };
       },
       pick(x, y) {
@@ -133,8 +138,10 @@ export function createHeatmap(story, { change, pick }) {
   function cursorEdges(series) {
     const { timeline, lane } = series ?? {};
     const slot = lane?.axis.holds(lane.step) ? timeline.slotOf(lane.step) : -1;
-    const isInside = slot >= 0 && lane.step < lane.end;
-    return isInside ? [timeline.left(slot), timeline.left(slot + 1)] : [0, scene.axis.width];
+    if (slot < 0 || lane.step >= lane.end) return [0, scene.axis.width];
+    const [left, right] = [timeline.left(slot), timeline.right(slot)];
+    const isAfter = lane.step >= lane.brief.get(timeline.steps(slot)[1]);
+    return isAfter ? [lane.step, lane.step + 1].map((step) => lane.axis.left(step)) : [left, right];
   }
 
   function markSelection() {

@@ -1,22 +1,25 @@
 // The keys that the sidebar lists. They go by the latest view, which the scene may not show yet.
 
-import { ALL_STEPS } from "./fields.js";
+import { ALL_STEPS, showsLayer } from "./fields.js";
 import { pickOf, stepOf, stepsShown } from "./lanes.js";
 import { clamp } from "./scales.js";
 import { Timeline } from "./timeline.js";
+
+const NO_PICK = { layer: undefined, step: undefined, model: undefined };
 
 function moveFocus(item, target, view, change) {
   const items = [...item.closest("[role=tree]").querySelectorAll("[role=treeitem]")];
   const next = items[clamp(target(items.indexOf(item)), 0, items.length - 1)];
   next.focus();
-  if (view.layer !== undefined && !next.ariaExpanded) change({ layer: next.title });
+  if (showsLayer(view) && !next.ariaExpanded) change({ layer: next.title });
 }
 
 /** The steps to move through, where each is on the shared axis, and which one is picked. */
 function cursorOf(scene, view) {
   const lanes = scene.tracks.flatMap((track) => track.lanes);
   const counted = lanes.find(({ model }) => model === view.model) ?? scene.counted;
-  const opened = scene.tracks.map(({ series }) => series.get(view.layer)).filter(Boolean);
+  const layer = scene.names.includes(view.layer) ? view.layer : scene.view.layer;
+  const opened = scene.tracks.map(({ series }) => series.get(layer)).filter(Boolean);
   const lane = opened[0]?.lane ?? counted;
   const steps = stepsShown(
     scene.tracks.map(({ run }) => run),
@@ -83,7 +86,7 @@ export function handleKey(event, scene, view, { change, closeLayer, focusFilter 
   const item = event.target.closest("[role=treeitem]");
   const anywhere = {
     "/": focusFilter,
-    Escape: closeLayer,
+    Escape: () => (showsLayer(view) ? closeLayer() : change(NO_PICK)),
     0: () => change(ALL_STEPS),
     "-": () => change(zoom(2, scene, view)),
     "+": () => change(zoom(0.5, scene, view)),

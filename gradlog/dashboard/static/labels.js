@@ -23,6 +23,14 @@ function sharedWords(words, other) {
   return at < 0 ? words.length - 1 : at;
 }
 
+/** A compared run's label, without the folders that it shares with the other. */
+export function shortRunLabel(name) {
+  const folders = runLabel(name).split("/");
+  const isShared = (folder, at) => shownLabels.every((label) => label.split("/")[at] === folder);
+  const own = folders.findIndex((folder, at) => !isShared(folder, at));
+  return folders.slice(own).join("/");
+}
+
 /** A label that, when it does not fit, keeps the word in which it differs from its nearest rival. */
 export function runText(name) {
   const label = runLabel(name);

@@ -9,8 +9,8 @@ import { fittedScale } from "./scales.js";
 const PADDING = 8;
 
 /** `ownLines(layer)` gives a layer's lines, and `name` is the chart's class. */
-export const linePanel = ({ name, title, description, ownLines }) => ({
-  title,
+export const linePanel = ({ name, description, ownLines, ...wording }) => ({
+  ...wording,
   has: (layer) => ownLines(layer).length > 0,
   draw(layers, height) {
     const names = [...new Set(layers.flatMap(ownLines).map(({ label }) => label))];

@@ -4,7 +4,8 @@
 import { linePath } from "./axis.js";
 import { svg } from "./dom.js";
 import { number, stepRange, whole } from "./format.js";
-import { valueAt } from "./timeline.js";
+import { clamp } from "./scales.js";
+import { nonfiniteSpans, valueAt } from "./timeline.js";
 
 const COLOURS = 5; // as many as charts.css has
 const NONFINITE_WIDTH = 4;
@@ -32,8 +33,13 @@ const pointsOf = (line) => extremesOf(line).flatMap((both) => both ?? []);
 
 export const valuesOf = (lines) => lines.flatMap(pointsOf).map(({ value }) => value);
 
-const nonfiniteOf = ({ lane, nonfinite = [] }) =>
-  [...nonfinite].filter((step) => lane.axis.holds(step));
+/** The stretches in view in which a line was not finite. */
+function nonfiniteOf(line) {
+  const { start, end } = line.lane.axis;
+  return nonfiniteSpans(line)
+    .filter(([first, last]) => last + 1 > start && first < end)
+    .map(([first, last]) => [Math.max(first, Math.floor(start)), last]);
+}
 
 /** `y` gives the height of a value, and marks for NaN and inf reach from 0 to `bottom`. */
 export function drawLine(line, y, bottom) {
@@ -43,10 +49,11 @@ export function drawLine(line, y, bottom) {
   const peaks = columns.map((both) => both && at(both[1].step, both[1].value));
   const lone = peaks.filter((point, i) => point && !peaks[i - 1] && !peaks[i + 1]);
   const troughs = columns.filter(Boolean).map(([trough, peak]) => at(peak.step, trough.value));
-  const marks = nonfiniteOf(line).map((step) => {
-    // A mark too thin for its step begins after it, clear of a spike just before.
-    const own = axis.left(step + axis.pace) - axis.left(step);
-    const [x, width] = [axis.left(step) + (own < NONFINITE_WIDTH), Math.max(own, NONFINITE_WIDTH)];
+  const marks = nonfiniteOf(line).map(([first, last]) => {
+    const [left, right] = [axis.left(first), axis.left(Math.max(first + axis.pace, last + 1))];
+    // A mark too thin for its steps begins after them, clear of a spike just before.
+    const x = left + (right - left < NONFINITE_WIDTH);
+    const width = Math.max(right - left, NONFINITE_WIDTH);
     return `M${x},0h${width}v${bottom}h${-width}z`;
   });
   return svg(
@@ -75,7 +82,11 @@ export function nearestPoint(lines, y, pointerX, pointerY) {
       if (!(distance >= best?.distance)) best = { line, step, distance };
     };
     for (const { step, value } of pointsOf(line)) consider(step, y(value) - pointerY);
-    for (const step of nonfiniteOf(line)) consider(step, NONFINITE_DISTANCE);
+    for (const [first, last] of nonfiniteOf(line)) {
+      const { pace } = line.lane.axis;
+      const pointed = clamp(line.lane.axis.stepAt(pointerX), first, last);
+      consider(pointed - ((pointed - first) % pace), NONFINITE_DISTANCE);
+    }
   }
   return best;
 }

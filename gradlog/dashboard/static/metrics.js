@@ -4,27 +4,63 @@ import { factor, number, percent, whole } from "./format.js";
 
 const size = (value) => number(value, 4);
 
+const GRADIENT = { subject: "gradient", format: size };
+
+// `meaning` completes the heat map's caption. Those that are `traced` exist at every step.
 export const METRICS = {
-  rms: { label: "Gradient RMS", subject: "gradient", format: size },
-  norm: { label: "Gradient norm", subject: "gradient", format: size },
-  change: { label: "Change in norm", subject: "gradient", format: factor, isRatio: true },
-  absmax: { label: "Largest magnitude", subject: "gradient", format: size },
-  zero_share: { label: "Zero share", subject: "gradient", format: percent, share: true },
-  update_ratio: { label: "Update ratio", subject: "update", format: size, option: "updates=True" },
-  output: { label: "Output size", subject: "output", format: size, ofModules: true },
+  rms: { ...GRADIENT, label: "Gradient RMS", meaning: "the gradient's RMS", traced: true },
+  norm: { ...GRADIENT, label: "Gradient norm", meaning: "the gradient's L2 norm", traced: true },
+  change: {
+    ...GRADIENT,
+    label: "Change in norm",
+    meaning: "the norm over its mean in the 32 steps before (÷2 is half, ×2 double)",
+    traced: true,
+    format: factor,
+    isRatio: true,
+  },
+  absmax: { ...GRADIENT, label: "Largest magnitude", meaning: "the gradient's largest magnitude" },
+  zero_share: {
+    ...GRADIENT,
+    label: "Zero share",
+    meaning: "the gradient's share of exact zeros",
+    format: percent,
+    share: true,
+  },
+  update_ratio: {
+    label: "Update ratio",
+    subject: "update",
+    meaning: "the update's norm over the weight's",
+    format: size,
+    option: "updates=True",
+  },
+  output: {
+    label: "Output size",
+    subject: "output",
+    meaning: "the RMS of the module's output",
+    format: size,
+    ofModules: true,
+  },
   attention: {
     label: "Largest attention logit",
     subject: "attention logits",
+    meaning: "the largest magnitude among the attention logits",
     format: size,
     ofModules: true,
   },
   hidden: {
     label: "Hidden-layer gradient",
     subject: "output gradient",
+    meaning: "the RMS of the gradient at the module's output",
     format: size,
     option: "activations=True",
   },
-  weight: { label: "Weight RMS", subject: "weight", format: size, option: "weights=True" },
+  weight: {
+    label: "Weight RMS",
+    subject: "weight",
+    meaning: "the weight's RMS",
+    format: size,
+    option: "weights=True",
+  },
 };
 
 /** A metric in one run over the same in the other. */

@@ -1,6 +1,7 @@
-// Says what an address names that the log lacks.
+// Says what an address names that the log lacks, and when a run shown is an abandoned attempt.
 
 import { fill, html, whenChanged } from "./dom.js";
+import { stepRange } from "./format.js";
 import { runLabel } from "./labels.js";
 import { withAttempts } from "./runs.js";
 
@@ -21,11 +22,18 @@ function noticesOf(view, runs, [shown]) {
   ].filter(Boolean);
 }
 
+function abandonedText({ name, attempt: { number, abandoned } }) {
+  const run = runLabel(name.replace(/\/\/\d+$/, ""));
+  const lost = `A restart gave up its ${stepRange(...abandoned)}.`;
+  return `This shows attempt ${number} of “${run}”, which was abandoned. ${lost}`;
+}
+
 export function createNotices(change) {
   const element = html("div", { class: "notices" });
-  const show = whenChanged((notices) =>
+  const show = whenChanged((notices, abandoned) =>
     fill(
       element,
+      abandoned.map((text) => html("p", { class: "notice abandoned" }, text)),
       notices.map(([text, patch]) =>
         html(
           "div",
@@ -36,5 +44,11 @@ export function createNotices(change) {
       ),
     ),
   );
-  return { element, draw: (view, runs, shown) => show(noticesOf(view, runs, shown)) };
+  return {
+    element,
+    draw(view, runs, shown) {
+      const abandoned = shown.filter(({ attempt }) => attempt.abandoned);
+      show(noticesOf(view, runs, shown), abandoned.map(abandonedText));
+    },
+  };
 }

@@ -18,6 +18,8 @@ export function sampledLayer(flow, { layer, metric }) {
 export const SAMPLE = linePanel({
   name: "sample",
   title: "Sample",
+  axis: "Size",
+  caption: "estimated from a sample",
   description: "The sample's size over time",
   ownLines: ({ sample }) => (sample ? [sample] : []),
 });

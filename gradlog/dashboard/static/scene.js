@@ -6,12 +6,21 @@ import { ratioOf } from "./ratio.js";
 import { buildRows, filterNames, mergeNames } from "./rows.js";
 import { queryOf, versusQuery } from "./runs.js";
 import { colourScale, ratioScale, runRatioScale, SHARE_SCALE } from "./scales.js";
-import { loadStep, loadTrack } from "./track.js";
+import { loadLayer, loadStep, loadTrack } from "./track.js";
 
 /** The lane whose updates the view's step counts: that of its model, or else of its layer. */
 function countedLane(tracks, view) {
   const named = tracks.flatMap(({ lanes }) => lanes).find(({ model }) => model === view.model);
-  return named ?? tracks.find(({ layer }) => layer)?.layer.lane ?? tracks[0].lead;
+  const picked = tracks.map(({ series }) => series.get(view.layer)).find(Boolean);
+  return named ?? picked?.lane ?? tracks[0].lead;
+}
+
+/** Some colourings have rows for modules and others for tensors, so a pick passes between the two. */
+function rowFor(picked, names) {
+  if (picked === undefined || names.includes(picked)) return picked;
+  const holders = names.filter((name) => picked.startsWith(`${name}.`));
+  const [innermost] = holders.sort((a, b) => b.length - a.length);
+  return innermost ?? names.find((name) => name.startsWith(`${picked}.`)) ?? picked;
 }
 
 function divideRuns(tracks) {
@@ -51,6 +60,9 @@ export async function loadScene(source, runs, wanted) {
   const steps = stepsShown(runs, view);
   const asker = (run) => (route, query) => source.get(route, { ...queryOf(run), ...query });
   const tracks = await Promise.all(runs.map((run) => loadTrack(asker(run), run, view, steps)));
+  const allNames = mergeNames(tracks.map(({ series }) => [...series.keys()]));
+  view.layer = rowFor(view.layer, allNames);
+  await Promise.all(tracks.map((track) => loadLayer(asker(track.run), track, view, steps)));
   const counted = countedLane(tracks, view);
   await Promise.all(tracks.map((track) => loadStep(asker(track.run), track, view, counted)));
   const difference = tracks.length === 2 ? await loadComparison(source, tracks, steps) : null;
@@ -58,7 +70,6 @@ export async function loadScene(source, runs, wanted) {
   const isDivided = view.ratio !== undefined && tracks.length === 2;
   if (isDivided) divideRuns(tracks);
   const metric = isDivided ? asRatio(METRICS[view.metric]) : METRICS[view.metric];
-  const allNames = mergeNames(tracks.map(({ series }) => [...series.keys()]));
   const names = filterNames(allNames, view.filter);
   return {
     view,

@@ -20,7 +20,12 @@ const KEYS = [
   ["Shift ← →", "Move by exactly one step"],
   ["+ − 0", "Zoom in, out, or all the way out"],
   ["/", "Filter names"],
-  ["Esc", "Close the layer view"],
+  ["Esc", "Close the layer view, then drop the pick"],
+];
+const TERMS = [
+  ["traced", "The step has each tensor's norm before clipping, the loss and the rate."],
+  ["logged", "The step has a full record: every tensor's histogram and figures."],
+  ["clipped", "Your loop scaled the gradients down before the optimizer got them."],
 ];
 
 const heading = (text, count) => html("h2", {}, text, count > 0 && html("small", {}, whole(count)));
@@ -43,7 +48,12 @@ const outline = ({ name, attempt, attempts }) => ({ name, attempt, attempts });
 
 const scopeSection = (lines) => [
   heading("Looked at"),
-  lines.map((line) => html("p", { class: "dim" }, line)),
+  lines.map((line) => html("p", {}, line)),
+  html(
+    "dl",
+    { class: "terms" },
+    TERMS.map(([term, meaning]) => [html("dt", {}, term), html("dd", {}, meaning)]),
+  ),
 ];
 
 const problemSection = (problems) =>
@@ -60,8 +70,9 @@ function skippedSection(groups, severalRuns) {
   };
   return [
     heading("Skipped", groups.flatMap(({ names }) => names).length),
+    html("p", { class: "dim" }, "Tensors that the latest logged step leaves out, and why."),
     groups.map(list),
-    !groups.length && html("p", { class: "dim" }, "Nothing, at the latest step."),
+    !groups.length && html("p", { class: "dim" }, "None."),
   ];
 }
 

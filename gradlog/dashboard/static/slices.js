@@ -1,6 +1,7 @@
 // The norm of each slice of a tensor, as a heat map of its own.
 
 import { AXIS_HEIGHT, stepMarker, stepTicks } from "./axis.js";
+import { recordMoment } from "./captions.js";
 import { cellAt, paintCells } from "./cells.js";
 import { html, svg } from "./dom.js";
 import { stepRange } from "./format.js";
@@ -32,7 +33,7 @@ function chart({ slices, lane }, scale, band) {
   );
   function at(x, y) {
     const { member, slot, cell, step } = cellAt(x, Math.min(y, band - 1), band, series, scale);
-    const metric = { ...METRICS.norm, label: `Norm of slice ${member}` };
+    const metric = { ...METRICS.norm, label: `Norm of slice ${member}, ${recordMoment([lane])}` };
     return (
       cell && {
         step,
@@ -46,6 +47,9 @@ function chart({ slices, lane }, scale, band) {
 
 export const SLICES = {
   title: "Slices",
+  axis: "Slice",
+  caption: "coloured by its norm",
+  followsClipping: true,
   has: (layer) => Boolean(layer.slices),
   draw(layers, height) {
     const scale = colourScale(layers.map(({ slices }) => slices.high));

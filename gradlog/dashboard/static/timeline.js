@@ -37,13 +37,17 @@ export class StepAxis {
 }
 
 /**
- * A column is drawn as far as the next one, and the last as far as step `end`. A slot begins at
- * step `firstNonfinite`, so that what led up to it stays in sight.
+ * A column is drawn as far as the next one, and the last as far as step `end`, unless `brief` maps
+ * its step to an earlier end. A slot begins at step `firstNonfinite`, so that what led up to it
+ * stays in sight.
  */
 export class Timeline {
-  constructor({ firsts, lasts }, { axis, end, firstNonfinite }) {
+  constructor({ firsts, lasts }, { axis, end, brief, firstNonfinite }) {
     Object.assign(this, { firsts, lasts, width: axis.width, starts: [], edges: [] });
-    const columns = axis.columns(this);
+    const endOf = (column) => Math.min(firsts[column + 1] ?? end, brief.get(lasts[column]) ?? end);
+    const columns = [...firsts.keys()].filter(
+      (at) => Math.max(endOf(at), lasts[at] + 1) > axis.start && firsts[at] < axis.end,
+    );
     const right = Math.max(Math.round(axis.left(end)), THINNEST);
     for (const column of columns) {
       const left = Math.min(Math.round(axis.left(firsts[column])), right - THINNEST);
@@ -57,6 +61,12 @@ export class Timeline {
     this.slots = this.starts.length;
     this.starts.push(columns.at(-1) + 1);
     this.edges.push(right);
+    this.rights = this.map((slot) => {
+      const own = Math.round(axis.left(endOf(this.starts[slot + 1] - 1)));
+      const next = this.edges[slot + 1];
+      const least = Math.max(own, this.edges[slot] + THINNEST);
+      return next - least < THINNEST ? next : least;
+    });
   }
 
   /** The slot's first column, and the one after its last. */
@@ -73,14 +83,19 @@ export class Timeline {
     return this.edges[slot];
   }
 
+  right(slot) {
+    return this.rights[slot];
+  }
+
   map(visit) {
     return Array.from({ length: this.slots }, (_, slot) => visit(slot));
   }
 
   /** -1 where nothing is drawn. */
   slotAt(x) {
-    const slot = this.edges.findLastIndex((edge) => edge <= clamp(x, 0, this.width - 1));
-    return slot < this.slots ? slot : -1;
+    const within = clamp(x, 0, this.width - 1);
+    const slot = this.edges.findLastIndex((edge) => edge <= within);
+    return within < this.rights[slot] ? slot : -1;
   }
 
   /** The last slot that begins at the step or before it, or -1. */
@@ -116,6 +131,20 @@ export function seriesOf(view, place) {
 }
 
 /**
+ * The stretches in which a line was not finite, each as its first and last step. A column gives only
+ * its first such step, which lasts if the column has no finite value or the next goes on with it.
+ */
+export function nonfiniteSpans({ firsts, lasts, high, nonfinite = [] }) {
+  let at = 0;
+  return Array.from(nonfinite, (step, place) => {
+    while (lasts[at] < step) at++;
+    if (at + 1 < firsts.length && nonfinite[place + 1] === firsts[at + 1])
+      return [step, firsts[at + 1] - 1];
+    return [step, Number.isNaN(high[at]) ? lasts[at] : step];
+  });
+}
+
+/**
  * What a series says of one step, as `[low, high]`. They differ where a page has merged the step
  * with others. Both are Infinity if it was not finite, and NaN if it was not logged.
  */
@@ -123,6 +152,8 @@ export function valueAt({ firsts, lasts, high, low, peaks, troughs, nonfinite },
   if (nonfinite?.includes(step)) return [Infinity, Infinity];
   const at = firsts.findLastIndex((first) => first <= step);
   if (!(step <= lasts[at])) return [NaN, NaN];
+  const isMarked = high[at] === Infinity || nonfinite?.includes(firsts[at]);
+  if (isMarked && Number.isNaN(low[at])) return [Infinity, Infinity];
   if (step === firsts[at] + peaks[at]) return [high[at], high[at]];
   return [low[at], step === firsts[at] + troughs[at] ? low[at] : high[at]];
 }

@@ -1,5 +1,6 @@
 // Loads what one run shows in a view.
 
+import { showsLayer } from "./fields.js";
 import { lanesOf, stepOf, windowOf } from "./lanes.js";
 import { sampledLayer } from "./sample.js";
 import { loadSetups } from "./setup.js";
@@ -33,30 +34,32 @@ export async function loadTrack(ask, run, view, steps) {
   );
 
   const loadScalar = async (tag) => {
-    const line = await ask("scalar", { tag, ...windowOf(lead, steps) });
-    return [tag, { ...line, lane: lead }];
+    const model = outline.scalar_models[outline.scalars.indexOf(tag)];
+    const lane = lanes.find((one) => one.model === model);
+    return [tag, { ...(await ask("scalar", { tag, ...windowOf(lane, steps) })), lane }];
   };
-  const loadLayer = async ({ lane }) => {
-    if (lane.flow.sampled) return { ...sampledLayer(lane.flow, view), lane };
-    const query = { kind: lane.flow.kind, name: view.layer, ...windowOf(lane, steps) };
-    return { ...(await ask("layer", query)), lane };
-  };
-  const [layer, ...scalars] = await Promise.all([
-    series.has(view.layer) ? loadLayer(series.get(view.layer)) : null,
-    ...scalarsShown(view, outline.scalars, lanes).map(loadScalar),
-  ]);
+  const scalars = await Promise.all(scalarsShown(view, outline.scalars, lanes).map(loadScalar));
   return {
     run,
     notes,
     tags: outline.scalars,
     missing: outline.missing,
+    formats: outline.formats,
     reasons: outline.reasons,
     lanes,
     lead,
     series,
-    layer,
     scalars: new Map(scalars),
   };
+}
+
+/** Adds the `layer`, if the layer view is open and the run has its tensor. */
+export async function loadLayer(ask, track, view, steps) {
+  const lane = track.series.get(view.layer)?.lane;
+  if (!lane || !showsLayer(view)) return;
+  const query = { kind: lane.flow.kind, name: view.layer, ...windowOf(lane, steps) };
+  const layer = lane.flow.sampled ? sampledLayer(lane.flow, view) : await ask("layer", query);
+  track.layer = { ...layer, lane };
 }
 
 /** Adds the setup and the figures of the picked step, which counts the updates of the lane `counted`. */
@@ -71,7 +74,7 @@ export async function loadStep(ask, track, view, counted) {
   const loadBatch = async (lane) => {
     lane.batches = await ask("batches", { model: lane.model, step: lane.step });
   };
-  const loadLayer = async ({ lane: { flow, model, step } }) => {
+  const loadFigures = async ({ lane: { flow, model, step } }) => {
     layer.exact = flow.sampled
       ? sampledLayer(await ask("flow", { model, metric: view.metric, step }), view)
       : await ask("layer", { kind: flow.kind, name: view.layer, step });
@@ -80,6 +83,6 @@ export async function loadStep(ask, track, view, counted) {
     ...lanes.map((lane) => loadExact(lane, "story", { model: lane.model })),
     ...lanes.filter(({ hasBatches }) => hasBatches).map(loadBatch),
     ...[...scalars].map(([tag, line]) => loadExact(line, "scalar", { tag })),
-    layer && loadLayer(layer),
+    layer && loadFigures(layer),
   ]);
 }

@@ -26,6 +26,11 @@ def check_the_dashboard(window):
     window.wait_for(".app[aria-busy=false] .figures", "Step7")
     window.press(ARROW_LEFT)
     window.wait_for(".figures", "Step6")
+    window.wait_for(".layer .about", "Magnitude of the elements")
+    assert window.evaluate(
+        """[...app.querySelectorAll(".figures td")].every((cell) =>
+             cell.getBoundingClientRect().bottom <= app.defaultView.innerHeight)"""
+    )
     window.evaluate("history.go(-2)")
     window.wait_for("main:has(.layer[hidden])")
 

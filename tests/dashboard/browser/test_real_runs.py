@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support import sick_runs
 from tests.support.browser import cell_colours, open_tab, tensorboard
+from tests.support.charts import figure
 from tests.support.events import logged
 from tests.support.sick_runs import MXNET_PYTHON, TAG_NAME
 
@@ -36,7 +37,7 @@ def test_a_user_finds_the_sick_layer_and_watches_the_run_grow(
             expect(tab.locator(".layer h2")).to_contain_text("body.0.weight")
             expect(tab.locator("[aria-selected=true]")).to_have_text("body.0.weight")
             assert "layer=body.0.weight&step=0" in page.url
-            shown = float(tab.locator(".figures tr", has_text="Norm").locator("td").inner_text())
+            shown = float(figure(tab, "Norm").inner_text())
             written = logged(logdir)[0].norm("body.0.weight")
             assert shown == pytest.approx(written, rel=5e-3)
 

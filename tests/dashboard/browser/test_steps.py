@@ -176,7 +176,7 @@ def test_the_keyboard_alone_reaches_every_figure_and_keeps_its_focus(page, file)
     expect(figure(page, "Max")).to_have_text("0.1234568")
     expect(figure(page, "Zeros")).to_have_text("1 of 3")
 
-    press(page, page, "Tab", "Enter")
+    press(page, page, "Tab", "Tab", "Enter")
     expect(page.locator(".layer")).to_be_hidden()
     expect(focused()).to_have_attribute("title", "w")
     press(page, page, "+", "Shift+Tab")

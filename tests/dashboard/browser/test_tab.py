@@ -100,6 +100,8 @@ def test_each_metric_shows_its_own_figure(show):
         ("Weight RMS", "stem.weight", "2"),
     ]:
         tab.get_by_label("Colour by").select_option(label=label)
+        if label.startswith("Gradient"):  # this run has no trace
+            label += " after clipping"
         tooltip = hover(settled(tab), cells(tab, name), 0.25)
         expect(tooltip).to_have_text(f"{name}small, step 2{label}{value}")
 
@@ -118,6 +120,8 @@ def test_what_is_absent_says_how_to_get_it(show, page):
 def test_the_layer_view_gives_exact_figures_and_places_values_against_the_limits(show):
     tab = show("&run=small")
     cells(tab, "head.weight").click(position={"x": 3, "y": 5})
+    tab.get_by_role("button", name="Format limits").click()
+    settled(tab)
     expect(figure(tab, "Step")).to_have_text("0")
     values = hover(tab, tab.locator(".distribution"), 0.75).locator("dd").all_inner_texts()
     finite = np.array([0.25, -0.125, 0.0])
@@ -144,7 +148,7 @@ def test_two_runs_share_one_scale(show):
     assert colour_at(tab, "stem.weight", 0.9, 0)[1] + 100 < colour_at(tab, "stem.weight", 0.9, 1)[1]
     assert colour_at(tab, "head.weight", 0.9, 0) == CLEAR
     tab.get_by_title("stem.weight").click()
-    expect(figure(tab, "RMS")).to_have_text(["2.00e-7", "2.00e-3"])
+    expect(figure(tab, "RMS after clipping")).to_have_text(["2.00e-7", "2.00e-3"])
 
 
 def test_groups_fold_by_module_path_and_still_show_what_they_hold(show):
@@ -194,7 +198,9 @@ def test_one_steps_spike_and_dip_survive_reduction_and_zooming_finds_the_step(sh
     page.mouse.up()
     colours = cell_colours(settled(tab), "w")
     place = float(np.flatnonzero([colour[0] > 200 for colour in colours]).mean()) / len(colours)
-    expect(hover(tab, cells(tab, "w"), place)).to_contain_text("step 1,234Gradient RMS0.9")
+    expect(hover(tab, cells(tab, "w"), place)).to_contain_text(
+        "step 1,234Gradient RMS after clipping0.9"
+    )
     tab.get_by_text("Zoom out").click()
     assert "from=" not in page.url
 
