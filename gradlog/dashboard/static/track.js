@@ -16,7 +16,11 @@ function scalarsShown({ scalars }, tags, lanes) {
 /** `ask(route, query)` asks about this run. */
 export async function loadTrack(ask, run, view, steps) {
   const [notes, outline] = await Promise.all([ask("notes"), ask("outline")]);
-  const lanes = lanesOf(run, outline.models);
+  const lanes = lanesOf(run, outline.models).map((lane, at) => {
+    const { has_trace: hasTrace, moments, brief } = outline.models[at];
+    const ends = Array.from(brief.steps, (step, place) => [step, brief.ends[place]]);
+    return { ...lane, hasTrace, moments, brief: new Map(ends) };
+  });
   const lead = lanes.find((lane) => lane.isLongest);
   await Promise.all(
     lanes.map(async (lane) => {
