@@ -82,6 +82,8 @@ def click_the_spike(frame: Any, spike: Spike) -> Iterator[list[str]]:
     yield ["The step opened", opened, verdict(step, opened == step)]
     frame.press(".close", "Escape")
     frame.wait_for_selector(DRAWN)
+    frame.press("[aria-selected=true]", "Escape")  # the second drops the picked step
+    frame.wait_for_selector(DRAWN)
     norm = strip(frame, "Global norm").locator(".plot")
     norm.click(position=line_tip(norm))
     opened = picked(frame).inner_text().split()[1]

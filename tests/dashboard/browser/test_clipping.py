@@ -1,4 +1,4 @@
-"""A clipped run with a spike and a lasting NaN: what its figures mean, and how far each is drawn."""
+"""A clipped run with a spike and a lasting NaN: what its figures mean, and where they are."""
 
 import json
 import subprocess

@@ -81,7 +81,8 @@ def cut_off(app, selector):
           const own = range.getBoundingClientRect();
           const edges = [new DOMRect(0, 0, innerWidth, innerHeight)];
           for (let box = element; box !== document.body; box = box.parentElement)
-            if (getComputedStyle(box).overflow !== "visible") edges.push(box.getBoundingClientRect());
+            if (getComputedStyle(box).overflow !== "visible")
+              edges.push(box.getBoundingClientRect());
           const fits = (edge) => own.left > edge.left - 2 && own.right < edge.right + 2
             && own.top > edge.top - 2 && own.bottom < edge.bottom + 2;
           return edges.every(fits) ? null : element.textContent;

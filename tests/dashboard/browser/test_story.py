@@ -82,7 +82,7 @@ def test_the_story_of_a_real_run_has_the_loops_own_figures(page, tmp_path):
     spike = ".mark:has-text('exploding') path"
     page.locator(spike).click()
     expect(figure(page, "Step")).to_have_text("83")
-    assert numbers(figure(page, "Unclipped"))[0] > 10 * numbers(figure(page, "Norm"))[0]
+    assert numbers(figure(page, "Norm"))[0] > 10 * numbers(figure(page, "Norm after clipping"))[0]
     mark, cursor = (page.locator(one).bounding_box() for one in (spike, ".cursor"))
     assert mark["x"] + mark["width"] / 2 == pytest.approx(
         cursor["x"] + cursor["width"] / 2, abs=1.5
