@@ -18,13 +18,8 @@ BETTER = {
     "mode": ("output",),
 }
 OF_GRADIENTS, OF_MODULES = ("rms", "norm", "hidden"), ("output", "attention")
-# The name of a finding about a model that was attached without one.
-UNNAMED = "model"
-
-
-def is_of_whole_model(finding: Finding, models: Sequence[str]) -> bool:
-    """Its name is then no module's, though many models have a module called "model"."""
-    return not finding.tensors and finding.name in ("", *(model or UNNAMED for model in models))
+# This many of a finding's later spikes get a column of their own, and exact figures in a page.
+MOST_EXACT = 20
 
 
 def row_of(finding: Finding, rows: Mapping[str, Sequence[str]]) -> View:

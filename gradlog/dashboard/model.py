@@ -114,11 +114,22 @@ class Model:
         return np.asarray(clipped & (records.moments != "backward"))
 
     def names(self, kind: str) -> list[str]:
-        """The tensors of which a record or the trace has a value."""
+        """The tensors of which a record or the trace has a value, and the `unreached`."""
         return self._gradients if kind == GRADIENT else self.records.names[kind]
 
     @cached_property
+    def unreached(self) -> list[str]:
+        """The trainable tensors that never had a gradient."""
+        models, valued = self._run.grid().models, set(self._valued)
+        return [n for n in self._run.unreached if models[n] in self._models and n not in valued]
+
+    @cached_property
     def _gradients(self) -> list[str]:
+        shown = {*self._valued, *self.unreached}
+        return merged_order([[n for n in self._run.grid().names if n in shown], self._valued])
+
+    @cached_property
+    def _valued(self) -> list[str]:
         seen = ~np.isnan(self._traced.summary.norm.high).all(axis=0)
         traced = [name for name, is_seen in zip(self.trace.names, seen) if is_seen]
         return merged_order([self.records.names[GRADIENT], traced])

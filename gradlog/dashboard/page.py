@@ -66,7 +66,7 @@ def _page(log: LogOrRun, cells: int) -> str:
         title, problems = log.label, []
     else:
         title, problems = str(log.logdir), log.problems
-        if globs := log.histogram_globs:
+        if not log.runs and (globs := log.histogram_globs):
             problems.append(f"Plain histograms were left out. Read them with histograms={globs}.")
     if abandoned := {run.attempt.number for run in _runs(log) if run.attempt.abandoned}:
         title += f" (abandoned attempt {min(abandoned)})"

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradlog.dashboard.columns import ALL_STEPS, View, Window
 from gradlog.dashboard.comparison import difference, ratios
+from gradlog.dashboard.links import MOST_EXACT
 from gradlog.dashboard.model import METRICS
 from gradlog.dashboard.views import RunViews
 
@@ -94,7 +95,9 @@ def embedded(run: RunViews, columns: int) -> Iterator[tuple[str, Query, View]]:
                 view = run.layer(kind, tensor, ALL_STEPS, most, most)
                 yield "layer", {"kind": kind, "name": tensor}, view
     for finding in notes["findings"]:
-        yield from _exactly(run, finding["link"])
+        others = *finding["carriers"][1:], *finding["repeats"][:MOST_EXACT]
+        for place in (finding, *others):
+            yield from _exactly(run, place["link"])
 
 
 def embedded_beside(

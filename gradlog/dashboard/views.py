@@ -20,7 +20,7 @@ from gradlog.dashboard.reach import brief_records
 from gradlog.dashboard.records import SHOWN_KINDS
 from gradlog.dashboard.story import norm_by_columns, story
 from gradlog.diagnosis.diagnosed import DiagnosedRun
-from gradlog.diagnosis.finding import SEVERITIES, Finding
+from gradlog.diagnosis.finding import SEVERITIES, UNNAMED, Finding
 from gradlog.diagnosis.opening import opening
 from gradlog.diagnosis.scope import scope
 from gradlog.format.record import GRADIENT, OUTPUT, names_by_reason
@@ -39,9 +39,10 @@ class RunViews:
         self.run = run
         self.revision = run.revision
         self.names = {kind: run.names_of(kind) for kind, _ in METRICS.values()}
-        self.names[GRADIENT] = self.names[GRADIENT] or run.trace.names
+        self.names[GRADIENT] = [*(self.names[GRADIENT] or run.trace.names), *run.unreached]
         self._findings = run.findings
-        self._marked = [finding.step for finding in self._findings]
+        repeats = (each for one in self._findings for each in one.repeats[: links.MOST_EXACT])
+        self._marked = [one.step for one in self._findings] + [each.step for each in repeats]
         known = earlier.models if earlier else {}
         # A model that was attached without a name goes by "".
         self.models = {
@@ -137,9 +138,13 @@ class RunViews:
         fields = ("kind", "severity", "run", "name", "step", "message", "advice", "tensors")
         described = {field: getattr(finding, field) for field in fields}
         more = {"phase": finding.phase, "rank": RANKS[finding.severity]}
-        if finding.name == links.UNNAMED and links.is_of_whole_model(finding, list(self.models)):
+        if finding.name == UNNAMED and finding.is_of_whole_model(self.models):
             more["name"] = "the whole model"
-        return described | more | {"link": self._link(finding)}
+        link = self._link(finding)
+        return described | more | {"link": link} | links.other_places(finding, link, self._rows())
+
+    def _rows(self) -> dict[str, list[str]]:
+        return {name: self.names[kind] for name, (kind, _) in METRICS.items() if self._has(name)}
 
     def _link(self, finding: Finding) -> View:
         """The view that shows a finding. One about the whole model may open only its step."""
@@ -152,11 +157,10 @@ class RunViews:
         return link
 
     def _opened_by(self, finding: Finding) -> View:
-        if links.is_of_whole_model(finding, list(self.models)):
+        if finding.is_of_whole_model(self.models):
             return self._holder_of_nan(finding) if finding.kind == "nonfinite" else {}
-        rows = {name: self.names[kind] for name, (kind, _) in METRICS.items() if self._has(name)}
         skipped = {"layer": finding.name} if finding.name in self.run.grid().column else {}
-        return links.row_of(finding, rows) or skipped
+        return links.row_of(finding, self._rows()) or skipped
 
     def _holder_of_nan(self, finding: Finding) -> View:
         """It is not to blame, but its layer view has the counts."""
@@ -187,7 +191,9 @@ class RunViews:
         if model is not None:
             cells = self.models[model].cells(metric, window, most)
             names = self.models[model].names(kind)
-            return {"kind": kind, "names": names, "sampled": self.is_sampled(kind), **cells.view()}
+            unreached = self.models[model].unreached if kind == GRADIENT else []
+            about = {"sampled": self.is_sampled(kind), "unreached": unreached}
+            return {"kind": kind, "names": names, **about, **cells.view()}
         whole = self._whole
         if len(self.run.steps):
             names, cells = whole.records.names[kind], whole.logged(metric, window, most)

@@ -29,7 +29,7 @@ def test_the_one_liner_places_a_clipped_spike_and_an_earlier_demo_leaves_nothing
     ]
     assert faults == [
         ("sick", "vanishing", "features.0.weight", 0),
-        ("spike", "exploding", "features.0.weight", 57),
+        ("spike", "exploding", "features.2.weight", 57),
     ]
     assert "gradlog: exploding at step 57" in printed.stderr
     assert (len(log.files), log.problems) == (3, [])

@@ -19,7 +19,7 @@ const list = (name, items) =>
 /** The card names its run if `severalRuns`, and its advice starts unfolded if `urgent`. */
 export function findingCard(finding, { severalRuns, urgent, follow, linkTo }) {
   const { kind, severity, run, name, step, phase, message, advice, tensors } = finding;
-  const { carriers = [], repeats = [], rowless = [] } = finding;
+  const { carriers, repeats, rowless } = finding;
   const key = JSON.stringify([run, kind, name, step]);
   const where = [severalRuns && runLabel(run), `step ${whole(step)}`, phase];
 

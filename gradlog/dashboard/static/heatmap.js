@@ -63,6 +63,9 @@ export function createHeatmap(story, { change, pick }) {
 
   const seriesIn = (row, side) => row.members.map((name) => scene.tracks[side].series.get(name));
 
+  const isUnreached = (row, side) =>
+    row.members.every((name) => scene.tracks[side].unreached.has(name));
+
   function cells(index, side) {
     const locate = (x, y) => {
       const row = scene.rows[index];
@@ -70,17 +73,21 @@ export function createHeatmap(story, { change, pick }) {
       const found = cellAt(x, y, row.band, series, scene.scale);
       return { ...found, name: row.members[found.member], series: series[found.member] };
     };
-    return followPointer(html("div", { class: "cells" }, html("canvas", { width: 0, height: 0 })), {
+    const canvas = html("canvas", { width: 0, height: 0 });
+    const mark = isUnreached(scene.rows[index], side) && html("small", {}, "no gradient");
+    return followPointer(html("div", { class: "cells" }, canvas, mark), {
       describe(x, y) {
         const { name, series, slot, cell } = locate(x, y);
         const steps = cell && stepRange(...series.timeline.steps(slot));
         const { metric } = scene;
+        const { unreached, missing } = scene.tracks[side];
+        const absence = unreached.has(name) ? "no gradient" : missing;
         const isLate = metric.traced && series && lacksUnclipped(series.lane);
         const label = isLate ? `${metric.label} after clipping` : metric.label;
         return {
           title: name,
           subtitle: [runLabel(scene.tracks[side].run.name), steps].filter(Boolean).join(", "),
-          lines: describeCell(cell, { ...metric, label }, scene.tracks[side].missing),
+          lines: describeCell(cell, { ...metric, label }, absence),
         };
       },
       pick(x, y) {
@@ -189,7 +196,7 @@ export function createHeatmap(story, { change, pick }) {
       element.style.scrollPaddingTop = `${story.offsetHeight - scrolledAway}px`;
       build(
         rows.map(({ members, ...row }) => ({ ...row, count: members.length })),
-        tracks.map(({ run }) => run.name),
+        tracks.map(({ run, unreached }) => [run.name, ...unreached]),
       );
       placeRows(rows, room() - MARGIN);
       rows.forEach((row, index) => (list.children[index].style.height = `${row.height}px`));

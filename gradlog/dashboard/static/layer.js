@@ -101,13 +101,17 @@ export function createLayerView({ change, pick, close }) {
     limits.hidden = panel !== "magnitudes";
     limits.ariaPressed = Boolean(view.limits);
 
-    const shown = layers.filter(PANELS[panel].has);
+    const shown = layers
+      .filter(PANELS[panel].has)
+      .filter(({ lane }) => !lane.flow.unreached.includes(view.layer));
     const { axis, caption: text, followsClipping } = PANELS[panel];
     const isGradient = followsClipping && metric.subject === "gradient";
     const moment = isGradient ? `, ${recordMoment(shown.map(({ lane }) => lane))}` : "";
     fill(caption, shown.length > 0 && [html("b", {}, axis), ` ${text}${moment}`]);
     const drawn = shown.length ? PANELS[panel].draw(shown, side.clientHeight, limitsOf(scene)) : {};
-    const chart = ({ run, layer }) => {
+    const chart = ({ run, layer, unreached }) => {
+      if (unreached.has(view.layer))
+        return html("p", { class: "absent" }, "No logged step gave this tensor a gradient.");
       if (!shown.includes(layer)) {
         const what = layer ? panel : `${metric.subject} of this name`;
         return html("p", { class: "absent" }, `No ${what} in this run.`);

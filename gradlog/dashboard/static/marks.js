@@ -20,7 +20,7 @@ function spreadOut(marks) {
   }
 }
 
-const repeatsOf = ({ severity, repeats = [] }) =>
+const repeatsOf = ({ severity, repeats }) =>
   repeats.map((repeat) => ({ kind: "exploding", severity, ...repeat }));
 
 /** Each finding in view, the worst first. It has a `label` if that would cover no other mark. */

@@ -48,6 +48,7 @@ export async function loadTrack(ask, run, view, steps) {
     notes,
     tags: outline.scalars,
     missing: outline.missing,
+    unreached: new Set(lanes.flatMap(({ flow }) => flow.unreached)),
     formats: outline.formats,
     reasons: outline.reasons,
     lanes,

@@ -68,14 +68,14 @@ def test_a_rollback_shows_the_new_attempt_and_offers_the_old(show, page):
 
     old.get_by_role("link", name="Compare").click()
     expect(titles).to_have_text(["rolled back", "rolled back (attempt 1)"])
-    app.locator(".finding.error a").click()
+    app.locator(".finding.error > a").click()
     expect(app.locator(".layer")).to_be_visible()
     expect(titles).to_have_text(["rolled back", "rolled back (attempt 1)"])
 
     page.goto(link)
     expect(titles).to_have_text(["rolled back (attempt 1)"])
     expect(app.locator(".scope")).to_contain_text("121 steps traced")
-    app.locator(".finding.error a").click()
+    app.locator(".finding.error > a").click()
     expect(app.locator(".layer")).to_be_visible()
     expect(titles).to_have_text(["rolled back (attempt 1)"])
 

@@ -21,7 +21,7 @@ def check_the_dashboard(window):
     )
     assert list(RED) in np.reshape(pixels, (-1, 4)).tolist()
 
-    window.click(".finding.error a")
+    window.click(".finding.error > a")
     window.wait_for(".layer h2", "head")
     window.wait_for(".app[aria-busy=false] .figures", "Step7")
     window.press(ARROW_LEFT)

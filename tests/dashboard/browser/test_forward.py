@@ -181,7 +181,7 @@ def test_the_batch_of_the_picked_step_is_in_sight(show, run):
 
 def test_a_finding_about_the_whole_model_opens_its_step_and_no_layer(show):
     frame = show("layer=head.weight")
-    frame.locator(".finding a", has_text="the whole model").click()
+    frame.locator(".finding > a", has_text="the whole model").click()
     expect(picked(frame)).to_have_text(f"step {EVAL}")
     expect(frame.locator(".layer")).to_be_hidden()
 

@@ -81,7 +81,7 @@ def test_an_output_is_text_until_trusted_and_then_follows_the_theme(lab, page):
     execute("notebook:trust")
     page.get_by_role("dialog").get_by_role("button", name="Trust").click()
     frame = output.frame_locator("iframe")
-    frame.locator(".finding.error a").click()
+    frame.locator(".finding.error > a").click()
     expect(frame.locator(".layer h2 .name")).to_have_text(NAME)
     expect(frame.locator(".story h2 .name")).to_have_text("first try")
     expect(text).to_be_hidden()

@@ -50,7 +50,7 @@ def titles(tab):
 def test_back_returns_from_a_finding_to_the_shared_view(show, page):
     tab = show("&run=sick&filter=layer1&layer=layer12.weight&step=2")
     shared, layer = page.url, tab.locator(".layer h2 .name")
-    tab.locator(".finding.error a").click()
+    tab.locator(".finding.error > a").click()
     expect(layer).to_have_text("layer3.weight")
     settled(tab)
 
@@ -154,7 +154,7 @@ def test_a_phone_shows_the_charts_and_reaches_a_finding(show, page):
     page.set_viewport_size({"width": 390, "height": 740})
     tab = show("&run=sick")
     assert tab.locator(".cells").first.bounding_box()["width"] > 200
-    tab.locator(".finding.error a").click()
+    tab.locator(".finding.error > a").click()
     expect(tab.locator("[aria-selected=true]")).to_be_in_viewport()
     expect(tab.locator(".distribution")).to_be_in_viewport(ratio=0.9)
     assert tab.locator(".distribution").bounding_box()["width"] > 150

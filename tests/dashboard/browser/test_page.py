@@ -26,7 +26,7 @@ def logdir(tmp_path):
 
 
 def check_the_finding_opens(frame):
-    frame.locator(".finding.error a").click()
+    frame.locator(".finding.error > a").click()
     expect(frame.locator(".layer h2 .name")).to_have_text(NAME)
     expect(frame.locator(".figures tr", has_text="NaN").locator("td").first).to_have_text("1")
     assert RED in cell_colours(frame, NAME)

@@ -32,7 +32,7 @@ def test_a_user_finds_the_sick_layer_and_watches_the_run_grow(
             first, last = (cell_colours(tab, f"{n}.weight")[0] for n in ("body.0", TAG_NAME))
             assert first[1] + 100 < last[1]  # green rises along the colour scale
 
-            tab.locator(".finding", has_text="vanishing").get_by_role("link").click()
+            tab.locator(".finding", has_text="vanishing").get_by_role("link").first.click()
             expect(tab.locator(".layer h2")).to_contain_text("body.0.weight")
             expect(tab.locator("[aria-selected=true]")).to_have_text("body.0.weight")
             assert "layer=body.0.weight&step=0" in page.url

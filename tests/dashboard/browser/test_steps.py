@@ -99,7 +99,7 @@ def test_a_click_gives_the_very_step_among_those_that_share_a_column(show):
     expect(figure(frame, "Step")).to_have_text("3,457")
     expect(figure(frame, "Zeros")).to_have_text("50%")
 
-    frame.locator(".finding", has_text="step 2,003").get_by_role("link").click()
+    frame.locator(".finding", has_text="step 2,003").get_by_role("link").first.click()
     expect(figure(frame, "Step")).to_have_text("2,003")
     expect(figure(frame, "Zeros")).to_have_text("100%")
 

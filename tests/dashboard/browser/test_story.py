@@ -82,7 +82,8 @@ def test_the_story_of_a_real_run_has_the_loops_own_figures(page, tmp_path):
     spike = ".mark:has-text('exploding') path"
     page.locator(spike).click()
     expect(figure(page, "Step")).to_have_text("83")
-    assert numbers(figure(page, "Norm"))[0] > 10 * numbers(figure(page, "Norm after clipping"))[0]
+    (after,) = numbers(figure(page, "Norm after clipping"))
+    assert numbers(figure(page, "Norm"))[0] > 10 * after
     mark, cursor = (page.locator(one).bounding_box() for one in (spike, ".cursor"))
     assert mark["x"] + mark["width"] / 2 == pytest.approx(
         cursor["x"] + cursor["width"] / 2, abs=1.5
@@ -330,5 +331,5 @@ def test_a_finding_leaves_a_panel_that_does_not_show_it(page, tmp_path):
             (experts["experts"].sum() * (1000 if step == 60 else 1)).backward()
             optimizer.step()
     visit(page, page_of(tmp_path), "layer=experts&panel=slices")
-    page.locator(".finding a", has_text="exploding").click()
+    page.locator(".finding > a", has_text="exploding").click()
     expect(page.locator(".distribution")).to_be_visible()

@@ -173,7 +173,7 @@ def test_groups_fold_by_module_path_and_still_show_what_they_hold(show):
 
 def test_a_finding_opens_its_layer_through_filters_and_folds(show):
     tab = show("&run=deep&filter=ln&metric=hidden&from=0&to=1")
-    tab.locator(".finding.error a").click()
+    tab.locator(".finding.error > a").click()
     selected = tab.locator("[aria-selected=true]")
     expect(selected).to_have_text("net.blocks.27.attn.k.bias")
     expect(selected).to_be_in_viewport()
