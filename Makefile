@@ -47,11 +47,12 @@ quick-torch: .venv/torch/test
 quick-mxnet: .venv/mxnet/test
 	$(MXNET)/pytest tests -q -m "not slow"
 
-lint: .venv/torch/test
+lint: .venv/torch/test .venv/biome/test
 	$(TORCH)/ruff check .
 	$(TORCH)/ruff format --check .
 	$(TORCH)/lint-imports --no-cache
 	$(TORCH)/mypy
+	.venv/biome/node_modules/.bin/biome lint --error-on-warnings gradlog
 
 # A file stays with one worker, so that its tests share their fixtures.
 test-torch: $(TORCH_NEEDS)
@@ -87,6 +88,10 @@ gpu:
 
 .venv/torch/benchmark: .venv/torch/demo
 	$(TORCH)/python $(PIP) -e ".[torch,benchmark]"
+	touch $@
+
+.venv/biome/test:
+	npm install --silent --no-audit --no-fund --prefix $(@D) @biomejs/biome@2.6.12
 	touch $@
 
 # Kept apart, since Accelerate and Transformers import DeepSpeed whenever they can.

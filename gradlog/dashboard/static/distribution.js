@@ -77,7 +77,7 @@ function paint(canvas, layer, timeline, axis, records) {
   const edges = Array.from({ length: layer.octaves + 1 }, (_, i) =>
     Math.round(axis.y(2 ** (layer.exponent + i))),
   );
-  const fullest = layer.shares.reduce((most, share) => (share > most ? share : most), 0);
+  const fullest = layer.shares.reduce((most, share) => Math.max(most, share || 0), 0);
   const unknown = timeline.map((slot) => {
     const [left, width] = [timeline.left(slot), timeline.right(slot) - timeline.left(slot)];
     // Even one element leaves a trace.
@@ -87,9 +87,9 @@ function paint(canvas, layer, timeline, axis, records) {
       context.fillRect(left, top, width, Math.max(height, 1));
     };
     const shares = sharesAt(layer, timeline, slot);
-    shares.forEach((share, i) =>
-      block(ink, share / fullest, edges[i + 1], edges[i] - edges[i + 1]),
-    );
+    shares.forEach((share, i) => {
+      block(ink, share / fullest, edges[i + 1], edges[i] - edges[i + 1]);
+    });
     const { nonfinite, zeros, count, absmax } = records[slot] ?? {};
     block(alarm, nonfinite, 0, STRIP);
     block(grey, zeros / count, axis.bottom + GAP, STRIP);

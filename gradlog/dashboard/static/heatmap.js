@@ -133,11 +133,9 @@ export function createHeatmap(story, { change, pick }) {
     scene.rows.forEach((row, index) => {
       if (painted.has(index) || row.top + row.height < top - 200 || row.top > bottom + 200) return;
       painted.add(index);
-      list.children[index]
-        .querySelectorAll("canvas")
-        .forEach((canvas, side) =>
-          paintCells(canvas, scene.axis.width, row.band, seriesIn(row, side), scene.scale),
-        );
+      list.children[index].querySelectorAll("canvas").forEach((canvas, side) => {
+        paintCells(canvas, scene.axis.width, row.band, seriesIn(row, side), scene.scale);
+      });
     });
   }
 
@@ -158,8 +156,11 @@ export function createHeatmap(story, { change, pick }) {
       one.ariaSelected = at === index;
       one.tabIndex = at === Math.max(index, 0) ? 0 : -1;
     });
-    list.querySelectorAll(".cursor").forEach((cursor) => cursor.remove());
-    if (index < 0) return void (shownLayer = undefined);
+    for (const cursor of list.querySelectorAll(".cursor")) cursor.remove();
+    if (index < 0) {
+      shownLayer = undefined;
+      return;
+    }
 
     const row = rows[index];
     const height = row.band / row.members.length;
@@ -199,7 +200,7 @@ export function createHeatmap(story, { change, pick }) {
         tracks.map(({ run, unreached }) => [run.name, ...unreached]),
       );
       placeRows(rows, room() - MARGIN);
-      rows.forEach((row, index) => (list.children[index].style.height = `${row.height}px`));
+      for (const [at, row] of rows.entries()) list.children[at].style.height = `${row.height}px`;
       note.hidden = rows.length > 0;
       fill(note, whyEmpty(scene));
       markSelection();

@@ -29,7 +29,12 @@ export function createLayerView({ change, pick, close }) {
   );
   const digits = html(
     "button",
-    { onclick: () => ((exact = !exact), draw(scene)) },
+    {
+      onclick() {
+        exact = !exact;
+        draw(scene);
+      },
+    },
     "Exact figures",
   );
   const limits = html(

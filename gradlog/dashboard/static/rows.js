@@ -6,7 +6,7 @@ const ROWS_AT_FIRST = 40;
 /** One order for the names of several runs: a name that is new follows its predecessor. */
 export function mergeNames([first = [], ...others]) {
   return others.reduce((merged, names) => {
-    const following = new Map([null, ...merged].map((name) => [name, []]));
+    const following = new Map([null].concat(merged).map((name) => [name, []]));
     let anchor = null;
     for (const name of names) {
       if (following.has(name)) anchor = name;
@@ -55,7 +55,7 @@ function openAtFirst(tree, total) {
     if (rows + added(groups) > ROWS_AT_FIRST) {
       groups = groups.filter((group) => group.members.length > total / 2);
     }
-    groups.forEach((group) => open.add(group));
+    for (const group of groups) open.add(group);
     rows += added(groups);
     level = groups.flatMap((group) => group.children);
   }

@@ -160,7 +160,11 @@ function decades(arrays) {
   return {
     quantile(share) {
       let left = Math.max(1, Math.ceil(share * total));
-      return total ? (counts.findIndex((count) => (left -= count) <= 0) - OFFSET + 0.5) / 10 : 0;
+      const at = counts.findIndex((count) => {
+        left -= count;
+        return left <= 0;
+      });
+      return total ? (at - OFFSET + 0.5) / 10 : 0;
     },
   };
 }

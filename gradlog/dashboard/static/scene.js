@@ -27,7 +27,7 @@ function divideRuns(tracks) {
   const divided = tracks.map(({ series }, side) =>
     [...series].map(([name, own]) => [name, ratioOf(own, tracks[1 - side].series.get(name))]),
   );
-  tracks.forEach((track, side) => (track.series = new Map(divided[side])));
+  for (const [side, track] of tracks.entries()) track.series = new Map(divided[side]);
 }
 
 /** Adds the ratio strip to each lane's story, and gives the first difference. A page may lack both. */

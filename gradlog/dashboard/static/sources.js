@@ -67,7 +67,8 @@ export async function embeddedSource(text) {
     async get(route, query = {}) {
       const at = log.runs.indexOf(query.run);
       if (at < 0) return log.views[route] ?? null;
-      const views = await (unpacked[at] ??= unpack(packed[at]));
+      unpacked[at] ??= unpack(packed[at]);
+      const views = await unpacked[at];
       const fitting = views.filter((one) => one.route === route && matches(one.fields, query));
       return fitting.sort((a, b) => size(b) - size(a))[0]?.view ?? null;
     },

@@ -202,5 +202,5 @@ export function drawStory(element, scene, { pick, open, ...links }) {
   );
   const marks = findingMarks(scene, open);
   fill(element, differenceRow(scene, links), titles(scene), marks, rows, axes(scene));
-  strips.forEach((strip, at) => drawStrip(rows[at], strip, scene, pick));
+  for (const [at, strip] of strips.entries()) drawStrip(rows[at], strip, scene, pick);
 }
