@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support import sick_runs
 from tests.support.browser import cell_colours, open_tab, tensorboard
+from tests.support.charts import figure
 from tests.support.events import logged
 from tests.support.sick_runs import MXNET_PYTHON, TAG_NAME
 
