@@ -1,6 +1,7 @@
 """The package as users get it: installed away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,7 @@ def install_from_git(directory):
 
 
 @pytest.mark.parametrize("install", [install_wheel, install_from_git])
-def test_the_installed_package_runs_both_examples_and_tells_sick_from_healthy(tmp_path, install):
+def test_the_installed_package_runs_the_examples_and_tells_sick_from_healthy(tmp_path, install):
     target = install(tmp_path)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
 
@@ -34,6 +35,9 @@ def test_the_installed_package_runs_both_examples_and_tells_sick_from_healthy(tm
     found = run(sys.executable, "-c", "import gradlog; print(gradlog.__file__)").stdout
     assert found.startswith(str(target)) and (target / "gradlog/py.typed").exists()
     assert (target / "gradlog/kernels/cuda/kernel.cu").exists()
+    readme = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)
+    first = run(sys.executable, "-c", readme[1])
+    assert steps(tmp_path / "runs/first")[-1] == 90, first.stderr
     trained = run(sys.executable, "examples/digits.py", "--logdir", "my runs", "--steps", "30")
     assert "--logdir 'my runs'" in trained.stdout, trained.stderr
     for name, status in (("healthy", 0), ("sick", 1)):

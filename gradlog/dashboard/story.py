@@ -43,9 +43,10 @@ class Line(NamedTuple):
 def story(model: Model, window: Window, most: int) -> View:
     """The lines of each strip. One that is unknown for the whole run is left out."""
     trace = model.trace
-    whose = "one rank" if trace.loss_is_one_ranks.any() else ""
+    caveats = {"batch's sum": trace.loss_is_summed, "one rank": trace.loss_is_one_ranks}
+    label = ", ".join(words for words, rows in caveats.items() if rows.any())
     strips = {
-        "loss": [Line.of(whose, trace.steps, trace.loss, trace.has_loss)],
+        "loss": [Line.of(label, trace.steps, trace.loss, trace.has_loss)],
         "lr": _rates(trace),
         "loss_scale": _loss_scale(model),
         "norm": _around_clipping(global_norm(model), trace),

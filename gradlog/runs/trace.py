@@ -18,6 +18,7 @@ from gradlog.format.trace import (
     MISSING,
     ONE_RANK,
     SKIPPED,
+    SUMMED,
     UNNUMBERED,
     Source,
     TraceBatch,
@@ -182,6 +183,11 @@ class Trace:
     @cached_property
     def has_loss(self) -> Mask:
         return self._merged(self._field("flags") & HAS_LOSS != 0, np.logical_or)
+
+    @cached_property
+    def loss_is_summed(self) -> Mask:
+        """Whether backward started from a loss for each sample, so that `loss` is their sum."""
+        return self._merged(self._field("flags") & SUMMED != 0, np.logical_or)
 
     @cached_property
     def loss_is_one_ranks(self) -> Mask:

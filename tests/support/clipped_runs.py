@@ -53,7 +53,7 @@ def gluon(logdir):
         for step in range(FIRST, NAN):
             with mx.autograd.record():
                 outputs = net(mx.nd.random.randn(64, 8))
-                loss = (outputs - (1000.0 if step == SPIKE else 1.0)).square().mean()
+                loss = (outputs - (1000.0 if step == SPIKE else 1.0)).square() / 64
             loss.backward()
             before = net[0].weight.grad().norm().asscalar()
             utils.clip_global_norm([p.grad() for p in net.collect_params().values()], MOST_NORM)

@@ -93,6 +93,11 @@ def test_the_norm_is_from_before_clipping_in_table_and_tooltip(show, seen, run):
     expect(app.locator(".readout")).to_contain_text(f"Change {change}: the norm is {change[1:]} t")
 
 
+@pytest.mark.parametrize(("run", "labels"), [("gluon", 1), ("torch", 0)])
+def test_a_loss_for_each_sample_is_called_a_sum(show, run, labels):
+    expect(show(f"run={run}").get_by_text("batch's sum")).to_have_count(labels)
+
+
 def test_runs_that_log_at_other_moments_put_each_norm_under_its_own_label(show, seen):
     app = show(f"run=early&versus=untraced&layer={FINITE}&step=1100")
     before, after = seen["early"][100]
