@@ -43,6 +43,7 @@ export function createHeatmap(story, { change, pick }) {
   function label(row) {
     const activate = () =>
       change(row.group ? { toggled: toggle(scene.view.toggled, row.name) } : { layer: row.name });
+    const count = row.group && counted(row.count, "tensor");
     return html(
       "div",
       {
@@ -50,6 +51,8 @@ export function createHeatmap(story, { change, pick }) {
         role: "treeitem",
         tabindex: -1,
         title: row.name,
+        // A screen reader would put spaces between the pieces of the name.
+        "aria-label": count ? `${row.name} ${count}` : row.name,
         "aria-level": row.depth + 1,
         "aria-expanded": row.group && String(row.open),
         style: `--depth:${row.depth}`,
@@ -57,7 +60,7 @@ export function createHeatmap(story, { change, pick }) {
         onclick: (event) => (event.detail === 0 || getSelection().isCollapsed) && activate(),
       },
       pathText(row.name, row.inherited, row.group),
-      row.group && html("small", {}, counted(row.count, "tensor")),
+      count && html("small", {}, count),
     );
   }
 
