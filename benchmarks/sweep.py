@@ -70,12 +70,12 @@ def in_the_tab(browser: Any, url: str, spike: tuple[int, int]) -> Iterator[list[
         with frame.expect_navigation():
             frame.evaluate("location.reload()")
 
-    def sort(heading: str) -> None:
-        frame.click(f".sweep th >> text={heading}")
+    def sort(key: str) -> None:
+        frame.click(f".sweep th[data-key={key}] button")
 
     yield timed("Draw the table, once loaded", frame, reload, TABLE)
-    yield timed("Sort it", frame, lambda: sort("Loss"), "[data-key=loss][aria-sort]")
-    sort("Worst finding")
+    yield timed("Sort it", frame, lambda: sort("loss"), "[data-key=loss][aria-sort]")
+    sort("finding")
     first = frame.locator(TABLE).first
     x, y, height = tip_of_spike(first)
     visible = first.locator("th").inner_text() == name_of(spike[0]) and height > 10
