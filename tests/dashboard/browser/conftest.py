@@ -5,6 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, tensorboard
+from tests.support.charts import page_of
 from tests.support.wheel import install_wheel
 
 expect.set_options(timeout=30_000)
@@ -23,6 +24,16 @@ def browser(tmp_path_factory):
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
     return install_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="module", params=["tab", "page"])
+def url(request, logdir):
+    """Of the module's `logdir`."""
+    if request.param == "page":
+        yield page_of(logdir)
+    else:
+        with tensorboard(logdir) as url:
+            yield url
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import torch
 from playwright.sync_api import expect
 
 import gradlog
-from tests.support.browser import open_tab, settled, tensorboard
-from tests.support.charts import page_of
+from tests.support.browser import open_tab, settled
 
 pytestmark = pytest.mark.slow
 
@@ -34,15 +33,6 @@ def logdir(tmp_path_factory):
     for _ in range(6):
         train(logdir / "preempted", range(3))
     return logdir
-
-
-@pytest.fixture(scope="module", params=["tab", "page"])
-def url(request, logdir):
-    if request.param == "page":
-        yield page_of(logdir)
-    else:
-        with tensorboard(logdir) as url:
-            yield url
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import clipped_runs, logs
-from tests.support.browser import cell_colours, open_tab, settled, tensorboard
+from tests.support.browser import cell_colours, open_tab, settled
 from tests.support.charts import CLEAR, cells, figure, hover, page_of, strip, visit
 from tests.support.clipped_runs import END, FINITE, FIRST, NAN, SOURCE, SPIKE
 from tests.support.made_up_traces import MadeUp
@@ -30,7 +30,7 @@ def logdir(tmp_path_factory):
     return tmp_path_factory.mktemp("logs")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def seen(logdir):
     script = clipped_runs.__file__
     return {
@@ -49,15 +49,6 @@ def seen(logdir):
             logdir / "card",
         ),
     }
-
-
-@pytest.fixture(scope="module", params=["tab", "page"])
-def url(request, logdir, seen):
-    if request.param == "page":
-        yield page_of(logdir)
-    else:
-        with tensorboard(logdir) as url:
-            yield url
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from gradlog import GradLogger
-from tests.support.browser import open_tab, settled, tensorboard, visible_text
+from tests.support.browser import open_tab, settled, visible_text
 from tests.support.charts import figure, line_tip, page_of, picked, strip, visit
 from tests.support.loops import fit, loss_of, mlp
 
@@ -53,15 +53,6 @@ def logdir(tmp_path_factory):
     train(logdir / FAST, 3e-4, torch.bfloat16)
     train(logdir / "half", 1e-4, torch.float16)
     return logdir
-
-
-@pytest.fixture(scope="module", params=["tab", "page"])
-def url(request, logdir):
-    if request.param == "page":
-        yield page_of(logdir)
-    else:
-        with tensorboard(logdir) as url:
-            yield url
 
 
 @pytest.fixture
