@@ -53,7 +53,7 @@ def show(
         rows = summary(log.runs.values())
         console.show(*_each_kind_once(log, findings))
         if tables:
-            _print_worst_runs(console, log, rows)
+            _print_worst_runs(console, rows)
         more = Text("This is a summary. For more, name one run's directory or add --all.", "dim")
         verdicts = [more, joint_verdict(log, rows)]
     print_restarts(console, log, command, one_by_one)
@@ -62,7 +62,7 @@ def show(
 
 def compare(console: Screen, log: Log, command: str) -> None:
     rows = summary(log.runs.values())
-    print_runs(console, log, rows)
+    print_runs(console, rows)
     console.print()
     print_restarts(console, log, command, one_by_one=False)
     console.show(*_unread(log), joint_verdict(log, rows))
@@ -87,9 +87,9 @@ def _each_kind_once(log: Log, findings: list[Finding]) -> Iterator[RenderableTyp
         yield from _finding(log, first, others)
 
 
-def _print_worst_runs(console: Screen, log: Log, rows: Summary) -> None:
+def _print_worst_runs(console: Screen, rows: Summary) -> None:
     listed = max(sum(row["severity"] in (ERROR, WARNING) for row in rows), LISTED_RUNS)
-    print_runs(console, log, Summary(rows[:listed]))
+    print_runs(console, Summary(rows[:listed]))
     if rest := rows[listed:]:
         console.print(f"and {counted(len(rest), 'more run')}, with no error or warning")
     console.print()

@@ -20,9 +20,8 @@ from gradlog.wording import counted, printable
 WORST = {ERROR: "an error", WARNING: "a warning", NOTE: "only notes", None: "no findings"}
 
 
-def print_runs(console: Screen, log: Log, rows: Summary) -> None:
+def print_runs(console: Screen, rows: Summary) -> None:
     """In a pipe or a file, a run keeps to one line, however long its name is."""
-    rows = Summary({**row, "run": log.label_of(row["run"])} for row in rows)
     if not console.has_edge:
         console.out(rows)
         return
